@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# Where torch comes from, if not from pip's usual index. https://download.pytorch.org/whl/cpu has it without CUDA.
+TORCH_INDEX ?=
 BIN := .venv/bin
 PACKAGES := server engine sampling ops
 
@@ -10,6 +12,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(BIN)/pip install --no-deps --index-url $(TORCH_INDEX) -c constraints.txt torch)
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 # mypy cannot follow setuptools' package-dir, so it gets the installed layout as links.
 	mkdir -p .venv/typed/trueodds

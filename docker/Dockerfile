@@ -36,5 +36,5 @@ FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} -c /opt/trueodds/constraints.txt torch
 COPY . /src
-RUN pip install --no-cache-dir -c /opt/trueodds/constraints.txt /src && pip uninstall -y triton
+RUN pip install --no-cache-dir -c /opt/trueodds/constraints.txt /src
 USER 10001:10001

@@ -30,6 +30,8 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -
         STEP=step,
         BAND=16,
         num_stages=4,
+        # Left to choose, ptxas spills a wide tile to fit a third program, for which shared memory has no room.
+        maxnreg=255,
         enable_fp_fusion=False,
     )
     return out
