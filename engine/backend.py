@@ -50,11 +50,13 @@ def cuda_backend(config: EngineConfig, device: torch.device, dtype: torch.dtype)
     """Triton's kernels if they pass the self-check on `device`, and the torch reference there if not."""
     try:
         from trueodds.engine.selfcheck import check_backend
+        from trueodds.ops.cuda.cache import check_cached_kernels
         from trueodds.ops.cuda.kernels import CudaKernels
         from trueodds.sampling.cuda.sampler import CudaSampler
     except ImportError as missing:
         failures = [str(missing)]
     else:
+        check_cached_kernels()
         kernels = CudaKernels(device, dtype, exact=config.exact, enforce_eager=config.enforce_eager)
         if not (failures := check_backend(kernels, CudaSampler)):
             return Backend(kernels, CudaSampler, overlap=True, name="Triton kernels")

@@ -24,6 +24,7 @@ class EngineConfig:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_memory: int | None = None  # Bytes.
+    cpu_memory: int | None = None  # Bytes for this process in all, where it shares the machine.
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     exact: bool = False

@@ -20,6 +20,7 @@ from trueodds.engine.runner import Runner
 from trueodds.engine.scheduler import Scheduler
 from trueodds.engine.sequence import Emitted, Sequence
 from trueodds.engine.speculation import Drafter
+from trueodds.sampling.conversions import token_ids
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.noise import stream_key
 from trueodds.sampling.params import SamplingParams
@@ -86,13 +87,14 @@ class Engine:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""
         sequences = self.prepare(prompts, params, cache_salt)
         events: list[list[TokenEvent]] = [[] for _ in sequences]
-        self.add(sequences)
         try:
+            self.add(sequences)
             while self.busy:
                 for _, event in self.step():
                     events[event.index].append(event)
-        finally:
-            self.abort(sequences)
+        except BaseException:
+            self.reset()
+            raise
         return [Completion.fold(own) for own in events]
 
     def stats(self) -> EngineStats:
@@ -105,7 +107,10 @@ class Engine:
         each = params_by_prompt(prompts, params)
         for own in {id(own): own for own in each}.values():  # Once, though thousands of prompts may share them.
             own.check_token_ids(self.vocab_size)
-        for prompt, own in zip(prompts, each, strict=True):
+        if not isinstance(cache_salt, str):
+            raise InvalidRequest(f"cache_salt must be a string, not {type(cache_salt).__name__}.", "cache_salt")
+        for given, own in zip(prompts, each, strict=True):
+            prompt = token_ids("prompt", given)
             self._check(prompt, own)
             seed = secrets.randbits(63) if own.seed is None else own.seed
             stop_ids = frozenset(own.stop_token_ids) | (frozenset() if own.ignore_eos else eos_ids)
@@ -149,6 +154,13 @@ class Engine:
     def step(self) -> Emitted:
         return self._loop.step()
 
+    def reset(self) -> None:
+        """Drops all sequences and the prefix cache. Call it after a step was cut short, by Ctrl-C or by a fault.
+
+        Tokens and scores enter the cache when their step is scheduled, so it may hold some that were never computed.
+        """
+        self._loop.reset()
+
     def _check(self, prompt: Items[int], params: SamplingParams) -> None:
         limit = self.plan.max_model_len
         if len(prompt) == 0:
@@ -167,11 +179,12 @@ class Engine:
     def _warm_up(self) -> None:
         """Takes each way through the kernels once, so that no request waits for a compiler."""
         if self.plan.max_model_len > 4:
-            plain = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True)
-            # Its second choice copies a block.
+            plain = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
             shaped = replace(plain, n=2, temperature=1, top_k=5, top_p=0.9, logprobs=2, prompt_logprobs=1)
+            # The second prompt parts from the first inside a block, which is copied whatever is drawn.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
-                self.generate([prompt], params, secrets.token_hex())
+                self.generate([prompt], params)
+        self.reset()
         self._scheduler.totals = EngineStats()
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import length_hint
 from queue import SimpleQueue
 from typing import Self
 
@@ -61,7 +62,9 @@ class AsyncEngine:
         each = params_by_prompt(prompts, params)
         count = sum(own.n for own in each)
         self._check_room(count)
-        ids = sum(own.n * (len(prompt) + len(own.logit_bias) + 64) for prompt, own in zip(prompts, each, strict=True))
+        ids = sum(
+            own.n * (length_hint(prompt) + len(own.logit_bias) + 64) for prompt, own in zip(prompts, each, strict=True)
+        )
         steered = any(own.logits_processors or own.grammar or own.bad_words or own.allowed_token_ids for own in each)
         prepare = partial(self.engine.prepare, prompts, each, cache_salt)
         self._preparing += count
@@ -112,6 +115,7 @@ class AsyncEngine:
         except BaseException as error:
             logger.exception("The engine died.")
             cause = error
+            self.engine.reset()  # Its owner may use it again.
         loop.call_soon_threadsafe(self._end, cause)
 
     def _read_inbox(self) -> bool:

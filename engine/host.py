@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, a container's limits included."""
+"""The cores and the memory that this process may use, within the limits of its cgroups, v1 or v2."""
 
 import math
 import os
@@ -14,39 +14,50 @@ def usable_cores() -> int:
     import psutil  # Here and below, so that a GPU engine with `threads` set runs without it, as `make gpu-check` must.
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [
-        *_limits("cpu.max"),
-        *zip(_firsts("cpu/cpu.cfs_quota_us"), _firsts("cpu/cpu.cfs_period_us"), strict=False),
-    ]
+    quotas = [_numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _groups("cpu")]
     # Rounded down: a thread beyond the quota gets all of them throttled.
-    shares = [math.floor(quota / period) for quota, period in quotas]
+    shares = [math.floor(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, *shares))
 
 
-def free_memory() -> int:
+def free_memory(own_limit: int | None = None) -> int:
+    """Bytes that this process can still take. `own_limit` also counts what it holds already."""
     import psutil
 
-    limits = [*_firsts("memory.max"), *_firsts("memory/memory.limit_in_bytes")]
-    resident = psutil.Process().memory_info().rss
-    return max(0, min([int(psutil.virtual_memory().available), *(limit - resident for limit in limits)]))
+    process = psutil.Process().memory_info()
+    held = process.rss - getattr(process, "shared", 0)  # Mapped files are page cache, which the kernel can drop.
+    room = [int(psutil.virtual_memory().available), *([] if own_limit is None else [own_limit - held])]
+    for group in _groups("memory"):
+        words = _read(group / "memory.stat")
+        stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
+        # Past memory.high a process is throttled to a crawl.
+        limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+        if inherited := stat.get("hierarchical_memory_limit"):  # Of v1's ancestors, which a container cannot see.
+            limits.append(inherited)
+        cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+        # Every process below the group counts against its limit.
+        used = max(held, sum(_numbers(group, "memory.current", "memory.usage_in_bytes")) - cached)
+        room += [limit - used for limit in limits]
+    return max(0, min(room))
 
 
-def _firsts(name: str) -> list[int]:
-    return [numbers[0] for numbers in _limits(name)]
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it. In a container, only the topmost may exist."""
+    for line in _read(MEMBERSHIP, "\n"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUPS / controller if controllers else CGROUPS  # v1 has a tree for each controller.
+            own = Path(path.lstrip("/"))
+            yield from (root / group for group in (own, *own.parents))
 
 
-def _limits(name: str) -> Iterator[list[int]]:
-    """The numbers in a control file of this process's cgroup and of those above it, where they set a limit."""
-    own = next((line[3:] for line in _read(MEMBERSHIP) if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    for folder in (group, *group.parents):
-        words = _read(CGROUPS / folder / name)
-        if words and all(word.isdigit() for word in words):
-            yield [int(word) for word in words]
+def _numbers(group: Path, *names: str) -> list[int]:
+    """The numbers in a group's control files. "max" and -1 stand for no limit, and are left out."""
+    return [int(word) for name in names for word in _read(group / name) if word.isdigit()]
 
 
-def _read(path: Path) -> list[str]:
+def _read(path: Path, separator: str | None = None) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text().strip().split(separator)
     except OSError:
         return []

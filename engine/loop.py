@@ -27,6 +27,10 @@ class StepLoop:
         self._in_flight = None
         return emitted + self._finish(launch)
 
+    def reset(self) -> None:
+        self._in_flight = None
+        self._scheduler.reset()
+
     def _finish(self, launch: Launch) -> Emitted:
         emitted = self._runner.collect(launch)
         self._scheduler.commit(launch.plan)

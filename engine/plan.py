@@ -1,12 +1,13 @@
 """Sizes the engine from the model and the machine."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 
 from trueodds.engine.backend import Backend
 from trueodds.engine.blocks import RESERVED_BLOCKS
-from trueodds.engine.config import EngineConfig
+from trueodds.engine.config import Device, DType, EngineConfig, Quantization
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.checkpoint import Checkpoint
@@ -51,7 +52,10 @@ class Plan:
 
 
 def check_config(config: EngineConfig) -> None:
-    for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory"):
+    for name, choices in (("device", Device), ("dtype", DType), ("quantization", Quantization)):
+        if (value := getattr(config, name)) not in (*get_args(choices), getattr(EngineConfig, name)):
+            raise StartupError(f"--{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
+    for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory", "cpu_memory"):
         if (value := getattr(config, name)) is not None and value < 1:
             raise StartupError(f"--{name.replace('_', '-')} must be at least 1, got {value}.")
     if not 0 < config.gpu_memory_utilization <= 1:
@@ -70,7 +74,7 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
 def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
     if weight_bytes > (free := _free_bytes(config, device)):
         remedy = "a smaller model" + (" or --quantization int8" if device.type == "cpu" else "")
-        raise StartupError(f"The weights need {_size(weight_bytes)} of memory and {_size(free)} is free: try {remedy}.")
+        raise StartupError(f"The weights need {_size(weight_bytes)} and {_is_free(config, free)}: try {remedy}.")
 
 
 def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> Plan:
@@ -120,7 +124,7 @@ def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_c
     free = _free_bytes(config, device)
     if config.kv_cache_memory is not None:
         if config.kv_cache_memory > free:
-            raise StartupError(f"--kv-cache-memory is {_size(config.kv_cache_memory)}, but {_size(free)} is free.")
+            raise StartupError(f"--kv-cache-memory is {_size(config.kv_cache_memory)}, but {_is_free(config, free)}.")
         return config.kv_cache_memory
     if device.type == "cpu":
         # The rest is for requests, replies and whatever else runs on the machine.
@@ -130,10 +134,15 @@ def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_c
 
 def _free_bytes(config: EngineConfig, device: torch.device) -> int:
     if device.type == "cpu":
-        return free_memory()
+        return free_memory(config.cpu_memory)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return max(0, min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)))
+
+
+def _is_free(config: EngineConfig, free: int) -> str:
+    share = f" in this replica's {_size(config.cpu_memory)} (--cpu-memory)" if config.cpu_memory else ""
+    return f"{_size(free)} of memory is free{share}"
 
 
 def _same_bits(tuned: bool, invariant: bool, asked: bool) -> str:

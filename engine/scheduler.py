@@ -20,16 +20,21 @@ class Scheduler:
         self, *, blocks: int, rows: int, token_budget: int, share_prefixes: bool = True, drafter: Drafter | None = None
     ) -> None:
         """`token_budget` is at least `rows`, and the pool holds the longest sequence and one block more, to fork."""
-        self.pool = BlockPool(blocks)
-        self.free_rows = list(range(rows))
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
         self.totals = EngineStats()
+        self._blocks, self._rows = blocks, rows
         self._token_budget = token_budget
         self._share_prefixes = share_prefixes
         self._drafter = drafter
         self._admissions = 0
-        self._plan = StepPlan()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every sequence and the whole prefix cache. It reads none of them, so they may be half changed."""
+        self.pool = BlockPool(self._blocks)
+        self.free_rows = list(range(self._rows))
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self._plan = StepPlan(vacated_rows=list(range(self._rows)))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trueodds.sampling import conversions
 from trueodds.sampling.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -46,13 +47,14 @@ class GrammarMatcher(Protocol):
     def accept(self, token_id: int) -> None: ...
 
 
+@runtime_checkable
 class Grammar(Protocol):
     def start(self) -> GrammarMatcher: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Raises InvalidRequest for a value out of range. `docs/sampling.md` gives the order of the stages."""
+    """Raises InvalidRequest for a value of the wrong type or range. `docs/sampling.md` gives the stages' order."""
 
     n: int = 1
     max_tokens: int | None = 16  # None is the rest of the context.
@@ -84,6 +86,10 @@ class SamplingParams:
     prompt_temperature: float = 1.0
 
     def __post_init__(self) -> None:
+        # A wrong type would otherwise fail inside a step, and take the other requests with it.
+        for name, (convert, optional) in _CONVERSIONS.items():
+            if (value := getattr(self, name)) is not None or not optional:
+                object.__setattr__(self, name, convert(name, value))
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -125,6 +131,35 @@ class SamplingParams:
                     raise InvalidRequest(f"{name} has token id {token}; ids run from 0 to {vocab_size - 1}.", name)
 
 
+def _mode(name: str, value: Any) -> LogprobsMode:
+    try:
+        return LogprobsMode(value)
+    except ValueError:
+        raise conversions.refusal(name, f"one of {', '.join(LogprobsMode)}", value) from None
+
+
+def _grammar(name: str, value: Any) -> Grammar:
+    if not isinstance(value, Grammar):
+        raise conversions.refusal(name, "a compiled grammar", value)
+    return value
+
+
+_CONVERSION_BY_TYPE: dict[str, Callable[[str, Any], object]] = {
+    "int": conversions.integer,
+    "float": conversions.number,
+    "bool": conversions.boolean,
+    "Sequence[int]": conversions.token_ids,
+    "Sequence[Sequence[int]]": conversions.token_runs,
+    "Mapping[int, float]": conversions.numbers_by_id,
+    "Sequence[ProcessorFactory]": conversions.callables,
+    "LogprobsMode": _mode,
+    "Grammar": _grammar,
+}
+# Each field's conversion, and whether it may be None.
+_CONVERSIONS = {
+    each.name: (_CONVERSION_BY_TYPE[str(each.type).removesuffix(" | None")], str(each.type).endswith(" | None"))
+    for each in fields(SamplingParams)
+}
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, math.inf),
     "max_tokens": (0, math.inf),

@@ -4,7 +4,9 @@ import ast
 import contextlib
 import functools
 import hashlib
+import pickle
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -54,11 +56,36 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file = IndexDataCacheFile(self._cache_path, self._impl.filename_base, _stamp(function.__module__))
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, _stamp(function.__module__))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(OSError):  # A full disk costs the next start its time, and nothing else.
             super().save_overload(signature, compiled)
+
+
+class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """Numba trusts its files, and LLVM aborts on damaged code, or runs it. These begin with a digest, and need no index.
+
+    The digest covers the key and the sources too, so a file that is stale or misplaced is compiled again as well.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        code = self._dump(data)
+        with self._open_for_write(self._path(key)) as file:
+            file.write(self._digest(key, code) + b"\n" + code)
+
+    def load(self, key: Any) -> Any:
+        with contextlib.suppress(OSError):
+            digest, _, code = self._path(key).read_bytes().partition(b"\n")
+            if digest == self._digest(key, code):
+                return pickle.loads(code)
+        return None
+
+    def _path(self, key: Any) -> Path:
+        return Path(self._data_path(self._data_name(zlib.crc32(repr(key).encode()))))
+
+    def _digest(self, key: Any, code: bytes) -> bytes:
+        return hashlib.sha256(repr((self._version, self._source_stamp, key)).encode() + code).hexdigest().encode()
 
 
 def _stamp(module: str) -> list[tuple[str, bytes]]:

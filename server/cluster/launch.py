@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trueodds.engine.errors import StartupError
-from trueodds.engine.host import usable_cores
+from trueodds.engine.host import free_memory, usable_cores
 from trueodds.server.flags import ClusterFlags
 from trueodds.server.launch import announce, on_stop_signal, warn_if_exposed
 from trueodds.server.listener import Listener
@@ -84,7 +84,8 @@ def _private_ray(flags: ClusterFlags) -> Iterator[ClusterFlags]:
             )
             os.environ["HOME"] = home
             listener.release()
-            yield replace(flags, port=listener.port, threads=threads)
+            memory = flags.cpu_memory or max(1, free_memory() // most)
+            yield replace(flags, port=listener.port, threads=threads, cpu_memory=memory)
         finally:
             ray.shutdown()
 

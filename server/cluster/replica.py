@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import ray
 from fastapi import Request
 from prometheus_client.core import Metric
 from ray import serve
@@ -34,7 +35,7 @@ class Replica:
         configure_logging(flags.log_format, flags.log_level)
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._metrics = Metrics(flags.model_name)
-        self._app = load_app(flags, self._metrics)
+        self._app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
         self._service: Service = self._app.state.service
         self._requests: set[asyncio.Task[None]] = set()
         self._lifespan = contextlib.AsyncExitStack()  # Open until Ray ends the process.
@@ -96,3 +97,15 @@ class Replica:
             request.result()
         finally:
             inbox.put_nowait({"type": "http.disconnect"})
+
+
+def _memory_share(flags: ClusterFlags) -> int | None:
+    """The node's memory, divided among the replicas that Ray may place there. None if this one is alone.
+
+    What is free would not do: a neighbour's KV pool takes its pages only as it fills.
+    """
+    here = ray.get_runtime_context().get_node_id()
+    [node] = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
+    places = int(node["CPU"] // flags.threads) if flags.threads else 1
+    replicas = min(places, flags.max_replicas or flags.replicas)
+    return int(node["memory"]) // replicas if replicas > 1 else None
