@@ -19,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--question", default="What is the topic?")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     options = parser.parse_args(argv)
-    texts = [line for line in options.texts.read_text(encoding="utf-8").splitlines() if line.strip()]
+    try:
+        lines = options.texts.read_text(encoding="utf-8-sig").split("\n")  # splitlines would also part at U+2028.
+    except UnicodeDecodeError as error:
+        parser.error(f"line {len(error.object[: error.end].splitlines())} of {options.texts} is not UTF-8")
+    texts = [line for line in lines if line.strip()]
 
     client = OpenAI(base_url=f"{options.url}/v1", api_key="none")
     model = client.models.list().data[0].id

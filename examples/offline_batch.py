@@ -20,7 +20,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
-    questions = [line for line in options.questions.read_text(encoding="utf-8").splitlines() if line.strip()]
+    try:
+        lines = options.questions.read_text(encoding="utf-8-sig").split("\n")  # splitlines would also part at U+2028.
+    except UnicodeDecodeError as error:
+        parser.error(f"line {len(error.object[: error.end].splitlines())} of {options.questions} is not UTF-8")
+    questions = {number: line for number, line in enumerate(lines, start=1) if line.strip()}
     params = SamplingParams(
         max_tokens=options.max_tokens, temperature=options.temperature, seed=options.seed, logprobs=0
     )
@@ -29,10 +33,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer = engine.checkpoint.tokenizer
     if tokenizer is None:
         parser.error("the model has no tokenizer")
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    texts = [str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)) for chat in chats]
-    prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    for question, completion in zip(questions, engine.generate(prompts, params), strict=True):
+    prompts = []
+    for number, question in questions.items():
+        chat = [{"role": "user", "content": question}]
+        text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+        prompts.append(tokenizer.encode(text, add_special_tokens=False))
+        if len(prompts[-1]) >= engine.plan.max_model_len:
+            parser.error(f"line {number} of {options.questions} is too long for the model's context")
+    for question, completion in zip(questions.values(), engine.generate(prompts, params), strict=True):
         record = {
             "question": question,
             "answer": tokenizer.decode(completion.token_ids, skip_special_tokens=True),

@@ -62,7 +62,7 @@ def callables(name: str, value: Any) -> list[Any] | tuple[Any, ...]:
 def _items(name: str, value: Any, kind: str) -> Iterable[Any]:
     with suppress(TypeError):
         if not isinstance(value, str | Mapping):
-            return iter(value)
+            return (item for item in value)
     raise refusal(name, f"a list of {kind}", value)
 
 

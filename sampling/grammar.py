@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from trueodds.sampling.errors import InvalidRequest, SteeringFault
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from tokenizers import Tokenizer
 
 # One entry of llguidance's "grammars" list. A Lark part refers to another by its name, as `@name`.
 GrammarPart = dict[str, Any]
@@ -26,6 +28,8 @@ _JSON_OPTIONS = {
 # Where only one text can follow, llguidance would allow only its usual tokenization. That is not the grammar's mask,
 # and it fails when the text spells a special token or another mask bans the usual token.
 _TOP = '%llguidance {"no_forcing": true}\nstart: @output'
+# Strings, comments and regexes come first, since a name inside one is text.
+_LARK_TOKEN_NAME = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//).*|/(?:\\.|[^/\\])++/|(<[^<>\s]+>)')
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -46,25 +50,21 @@ def grammar_source(parts: Sequence[GrammarPart]) -> str:
 class GrammarCompiler:
     """Compiles for one vocabulary. Building it indexes every token, so keep it. Any thread may use it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        """`vocab_size` is the logits' width. Raises ValueError if grammars cannot work with this tokenizer."""
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend is None:
-            raise ValueError("its tokenizer has no tokenizer.json form")
-        endings = sorted(token for token in eos_token_ids if 0 <= token < min(vocab_size, len(tokenizer)))
+    def __init__(self, backend: Tokenizer, bytes_of: Sequence[bytes], eos_token_ids: Collection[int]) -> None:
+        """`bytes_of` has each id's text, up to the logits' width at least. Raises ValueError if no grammar can work."""
+        endings = sorted(token for token in eos_token_ids if 0 <= token < len(bytes_of) and bytes_of[token])
         if not endings:
             raise ValueError("it has no end-of-sequence token")
-        description = backend.to_str()
-        if backend.padding or backend.truncation:
-            description = json.dumps(json.loads(description) | {"padding": None, "truncation": None})
-        self._tokenizer = LLTokenizer(description, max(vocab_size, len(tokenizer)), endings)
-        added: dict[str, int] = tokenizer.get_added_vocab()
-        # Text in a grammar never matches these tokens; Lark names one as `<[id]>`.
-        self.special_ids = {text: token for text, token in added.items() if self._tokenizer.is_special_token(token)}
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = {token.content: at for at, token in added.items()}  # Lark names one as `<[id]>`.
+        # Text in a grammar never matches these. Given a tokenizer.json, llguidance would add all that look like `<b>`.
+        special_ids = [at for at, token in added.items() if token.special] + endings
+        tokens = _Tokens(backend, bytes_of, special_ids, endings[0])
+        self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=endings)
 
     def compile(self, source: str) -> CompiledGrammar:
         """Raises InvalidRequest for a grammar that is broken or cannot be enforced. It releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, self._with_token_ids(source), log_level=0, limits=_LIMITS)
         # The first mask finds a grammar that matches nothing, and every copy inherits the lexer states that it builds.
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -73,9 +73,38 @@ class GrammarCompiler:
             raise InvalidRequest(warnings[0])
         return CompiledGrammar(matcher)
 
+    def _with_token_ids(self, source: str) -> str:
+        """Lark may name an added token as `<think>`, special or not. llguidance knows only special ones by name."""
+
+        def by_id(word: re.Match[str]) -> str:
+            return f"<[{self.added_ids[word[1]]}]>" if word[1] in self.added_ids else word[0]
+
+        parts: list[GrammarPart] = json.loads(source)["grammars"]
+        for part in parts:
+            if "lark_grammar" in part:
+                part["lark_grammar"] = _LARK_TOKEN_NAME.sub(by_id, part["lark_grammar"])
+        return json.dumps({"grammars": parts})
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """A vocabulary as `TokenizerWrapper` reads it."""
+
+    backend: Tokenizer
+    tokens: Sequence[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
+
 
 class CompiledGrammar:
-    """A `SamplingParams.grammar`. Any number of requests may share it."""
+    """A `SamplingParams.grammar`, for one request.
+
+    llguidance's copies of a matcher share its lexer, with the lexer's budget and its error.
+    """
 
     def __init__(self, untouched: LLMatcher) -> None:
         self._untouched = untouched

@@ -42,11 +42,15 @@ def create_app(
     )
     checkpoint = engine.checkpoint
     prompts = Prompts(
-        checkpoint.tokenizer, engine.plan.max_model_len, config.chat_template, config.trust_special_tokens
+        checkpoint.tokenizer,
+        engine.plan.max_model_len,
+        config.chat_template,
+        config.trust_special_tokens,
+        config.template_date,
     )
     vocabulary = Vocabulary(prompts.backend, engine.vocab_size)
     defaults = model_defaults(checkpoint.generation_config) if config.generation_config == "auto" else {}
-    planner = Planner(prompts, vocabulary, engine.vocab_size, checkpoint.eos_token_ids, limits)
+    planner = Planner(prompts, vocabulary, checkpoint.eos_token_ids, limits)
     store = ResponseStore(limits.max_stored_response_bytes)
 
     @asynccontextmanager

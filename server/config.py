@@ -1,6 +1,7 @@
 """What the operator decides about the HTTP side."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from trueodds.sampling.errors import InvalidRequest
@@ -43,5 +44,7 @@ class ServerConfig:
     logprobs_mode: LogprobsMode = LogprobsMode.PROCESSED_LOGPROBS
     generation_config: Literal["openai", "auto"] = "openai"  # Whose sampling defaults: OpenAI's or the model's.
     chat_template: str | None = None  # Jinja source, in place of the tokenizer's.
+    template_date: datetime | None = None  # What a template's `strftime_now` prints, in place of the time in UTC.
+    ignore_foreign_fields: bool = False
     trust_special_tokens: bool = False
     limits: Limits = field(default_factory=Limits)

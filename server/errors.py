@@ -43,6 +43,10 @@ class ApiError(Exception):
         return Response(to_json(self.body()), self.status, self.headers, "application/json")
 
 
+# What `as_api_error` has an answer for. Anything else is a 500.
+REFUSALS = (ApiError, InvalidRequest, RequestValidationError, HTTPException, Overloaded, EngineStopped)
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -67,7 +71,7 @@ def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         return as_api_error(error).response()
 
-    for kind in (ApiError, InvalidRequest, RequestValidationError, HTTPException, Overloaded, EngineStopped, Exception):
+    for kind in (*REFUSALS, Exception):
         app.add_exception_handler(kind, handle)
 
 

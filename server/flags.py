@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from trueodds.engine.config import Device, DType, EngineConfig, Quantization
 from trueodds.engine.errors import StartupError
 from trueodds.sampling.params import LogprobsMode
 from trueodds.server.config import Limits, ServerConfig
+from trueodds.server.text.dates import parse_date
 
 Config = TypeVar("Config")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
@@ -28,6 +30,13 @@ def parse_size(text: str) -> int:
         if size := int(float(number) * (1024 if binary else 1000) ** power):
             return size
     raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GB.")
+
+
+def _date(text: str) -> datetime:
+    try:
+        return parse_date(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -66,6 +75,10 @@ class ServeFlags:
     chat_template: Annotated[
         str | None, _model("A Jinja file, or its source, in place of the model's template.", metavar="FILE")
     ] = None
+    template_date: Annotated[
+        datetime | None,
+        _model("The date that a chat template prints. Default: now, in UTC.", parser=_date, metavar="DATE"),
+    ] = None
     trust_special_tokens: Annotated[bool, _model("Let chat messages spell special tokens.")] = False
 
     device: Annotated[Device, _engine("cpu, cuda, or auto for a GPU if there is one.", metavar="KIND")] = (
@@ -98,6 +111,9 @@ class ServeFlags:
     default_logits_processor: Annotated[
         list[str], _sampling("Apply NAME, or NAME=JSON with arguments, to every request. Repeatable.", metavar="SPEC")
     ] = field(default_factory=list)
+    ignore_foreign_fields: Annotated[
+        bool, _sampling("Ignore another server's field that cannot be honoured, in place of a 400.")
+    ] = False
 
     host: Annotated[str, _network("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
     port: Annotated[int, _network("The port to listen on; 0 takes a free one.", min=0, max=65535, metavar="N")] = 8000

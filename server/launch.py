@@ -98,6 +98,10 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
         _document_key(app)
 
     plan = engine.plan.describe()
+    if app.state.service.prompts.reads_the_clock:
+        plan.append(
+            ("Warning", "the chat template reads the date, so a chat's bits change with it: set --template-date")
+        )
     width = max(len(label) for label, _ in plan)
     table = "".join(f"\n  {label:<{width}}  {text}" for label, text in plan)
     logger.info("Plan%s", table, extra={"fields": {"plan": dict(plan)}})

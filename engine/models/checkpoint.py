@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trueodds.engine.errors import StartupError
-from trueodds.engine.models.failures import explained
 from trueodds.engine.models.hub import find_folder, has_tokenizer
 from trueodds.engine.models.rotary import rope_settings, rope_switch
 from trueodds.engine.models.settings import read_config, read_object, stated_eos_ids
+from trueodds.engine.models.tokenizer import read_tokenizer
 from trueodds.engine.models.weights import Weights
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
@@ -41,7 +40,7 @@ class Checkpoint:
         weights = Weights.open(folder)
         generation_file = folder / "generation_config.json"
         generation = read_object(generation_file) if generation_file.exists() else {}
-        tokenizer = _read_tokenizer(folder, config, trust_remote_code) if has_tokenizer(folder) else None
+        tokenizer = read_tokenizer(folder, config, trust_remote_code) if has_tokenizer(folder) else None
         eos, limit = stated_eos_ids(folder), None
         if tokenizer is not None:
             limit = max(tokenizer.get_vocab().values()) + 1
@@ -77,18 +76,3 @@ class Checkpoint:
     @property
     def parameter_count(self) -> int:
         return self.weights.parameter_count
-
-
-def _read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    if (settings := folder / "tokenizer_config.json").is_file():
-        read_object(settings)
-    try:
-        with explained(f"Cannot load the tokenizer in {folder}"):
-            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust_remote_code
-            )
-    except StartupError:
-        for file in sorted(folder.glob("*.json")):
-            read_object(file)  # Names the file, if the cause is a damaged one.
-        raise
-    return tokenizer

@@ -64,7 +64,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
-    """Numba trusts its files, and LLVM aborts on damaged code, or runs it. These begin with a digest, and need no index.
+    """Numba trusts its files, and LLVM aborts on damaged code, or runs it. These begin with a digest.
 
     The digest covers the key and the sources too, so a file that is stale or misplaced is compiled again as well.
     """

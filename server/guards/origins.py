@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trueodds.server.errors import ApiError
+from trueodds.server.wire.reading import IGNORED_HEADER
 
 
 def is_loopback(host: str) -> bool:
@@ -26,7 +27,11 @@ class OriginGuard:
         self._app = app
         self._local_only = local_only
         self._cors = CORSMiddleware(
-            app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=["retry-after", "x-request-id"]
+            app,
+            allowed,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-request-id", IGNORED_HEADER],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from trueodds.sampling.results import TokenLogprobs
 from trueodds.server.output.encoding import SLICE_ENTRIES, sliced
@@ -11,8 +14,8 @@ from trueodds.server.output.records import TokenRecord
 from trueodds.server.text.vocabulary import Vocabulary, spell_id
 
 REMOVED = -9999.0  # JSON has no infinity; this is OpenAI's stand-in.
-# Given some alternatives' ids, values and places in the list.
-Render = Callable[[list[int], list[float], Sequence[int]], Any]
+# Given some alternatives' ids and values.
+Render = Callable[[list[int], list[float]], Any]
 
 
 def finite(value: float) -> float:
@@ -69,7 +72,7 @@ class LogprobsView:
     def _chat_entry(self, odds: TokenLogprobs) -> dict[str, Any]:
         spell, bytes_of = self._spell, self.vocabulary.bytes_of
 
-        def entries(token_ids: list[int], values: list[float], _: object = None) -> list[dict[str, Any]]:
+        def entries(token_ids: list[int], values: list[float]) -> list[dict[str, Any]]:
             return [
                 {"token": spell(token_id), "logprob": value, "bytes": list(bytes_of[token_id])}
                 for token_id, value in zip(token_ids, values, strict=True)
@@ -81,29 +84,34 @@ class LogprobsView:
 
     def _completion_top(self, odds: TokenLogprobs) -> Any:
         spell = self._spell
-        return self._top(odds, lambda ids, values, _: dict(zip(map(spell, ids), values, strict=True)), with_chosen=True)
+        return self._top(odds, lambda ids, values: dict(zip(map(spell, ids), values, strict=True)), with_chosen=True)
 
     def _prompt_entry(self, odds: TokenLogprobs) -> Any:
-        spell = self._spell
+        """The actual token comes first, as in vLLM: Inspect AI and prime-rl read the first entry."""
+        spell, top_ids = self._spell, odds.top_ids[: self.alternatives]
+        others = np.flatnonzero(top_ids != odds.token_id)
+        rank = odds.rank if len(others) == len(top_ids) else int(np.argmax(top_ids == odds.token_id)) + 1
 
-        def entries(token_ids: list[int], values: list[float], places: Sequence[int]) -> dict[str, Any]:
+        def entries(numbers: Sequence[int]) -> dict[str, Any]:
+            """Entry 0 is the actual token's, and entry n that of `others[n - 1]`."""
+            places = others[max(numbers[0] - 1, 0) : numbers[-1]]
+            rows = zip(top_ids[places].tolist(), odds.top_logprobs[places].tolist(), (places + 1).tolist(), strict=True)
+            actual = [(odds.token_id, odds.logprob, rank)] if numbers[0] == 0 else []
             return {
-                str(token_id): {"logprob": value, "rank": place + 1, "decoded_token": spell(token_id)}
-                for token_id, value, place in zip(token_ids, values, places, strict=True)
+                str(token_id): {"logprob": finite(value), "rank": own_rank, "decoded_token": spell(token_id)}
+                for token_id, value, own_rank in chain(actual, rows)
             }
 
-        return self._top(odds, entries, with_chosen=True)
+        return sliced(range(len(others) + 1), entries)
 
 
-def _listed(odds: TokenLogprobs, start: int, end: int, with_chosen: bool) -> tuple[list[int], list[float], list[int]]:
-    """Some alternatives; then the chosen token, in the place of its rank, if it is not among the first `end`."""
+def _listed(odds: TokenLogprobs, start: int, end: int, with_chosen: bool) -> tuple[list[int], list[float]]:
+    """Some alternatives; then the chosen token, if it is not among the first `end`."""
     token_ids, values = odds.top_ids[start:end].tolist(), odds.top_logprobs[start:end].tolist()
-    places = list(range(start, end))
     if with_chosen and odds.token_id not in (odds.top_ids[:end] if start else token_ids):
         token_ids.append(odds.token_id)
         values.append(odds.logprob)
-        places.append((odds.rank or end + 1) - 1)
-    return token_ids, values if math.isfinite(sum(values)) else list(map(finite, values)), places
+    return token_ids, values if math.isfinite(sum(values)) else list(map(finite, values))
 
 
 def _detail(odds: TokenLogprobs) -> dict[str, Any]:

@@ -102,6 +102,7 @@ class ResponsesRequest(SamplingFields):
     }
     # max_tool_calls counts hosted tools only.
     ignored = SamplingFields.ignored | {"max_tool_calls", "prompt_cache_options", "stream_options"}
+    renamed: ClassVar = {"max_tokens": "max_output_tokens"}
 
     input: Annotated[Items[InputItem], BeforeValidator(as_items, str | list[InputItem])] = Field(default_factory=list)
     """A user's text, or items: messages, reasoning, function calls, their outputs, and references to stored items."""

@@ -26,7 +26,9 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     return await reply(request, body, choices, _ChatView(body, choices, shape))
 
 
-def chat_prompt(service: Service, body: ChatRequest | PromptOrMessages, *, must_fit: bool = True) -> list[int]:
+def chat_prompt(
+    service: Service, body: ChatRequest | PromptOrMessages, *, must_fit: bool = True, closed: bool = False
+) -> list[int]:
     """It blocks."""
     return service.prompts.chat(
         *service.planner.for_template([message.for_template() for message in body.messages], body.tools),
@@ -35,6 +37,7 @@ def chat_prompt(service: Service, body: ChatRequest | PromptOrMessages, *, must_
         template_kwargs=body.template_kwargs,
         add_special_tokens=body.add_special_tokens,
         must_fit=must_fit,
+        closed=closed,
     )
 
 
@@ -59,14 +62,14 @@ class _ChatView:
 
         return {"choices": lazily(pieces, choice), **self._about_prompt(pieces[0])}
 
-    def chunks(self, piece: Piece) -> list[Json]:
-        chunk = {"choices": [self._choice(piece, "delta", self._readers[piece.index].delta(piece) or {"content": ""})]}
-        if not piece.first:
-            return [chunk]
+    def opening(self, piece: Piece) -> list[Json]:
         # The role comes alone: the OpenAI SDK's stream helper would count a first chunk's logprobs twice.
         delta = {"role": "assistant", "content": ""}
-        opening = {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
-        return [{"choices": [opening], **self._about_prompt(piece)}, chunk]
+        choice = {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return [{"choices": [choice], **self._about_prompt(piece)}]
+
+    def chunk(self, piece: Piece) -> Json:
+        return {"choices": [self._choice(piece, "delta", self._readers[piece.index].delta(piece) or {"content": ""})]}
 
     def _choice(self, piece: Piece, key: str, message: Json) -> Json:
         finish_reason = self._readers[piece.index].finish_reason(piece)

@@ -40,7 +40,7 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
 
 def _read_prompt(service: Service, body: CompletionRequest, prompt: str | list[int]) -> _Prompt:
     if isinstance(prompt, str):
-        token_ids = service.prompts.text(prompt, body.add_special_tokens)
+        token_ids = service.prompts.text(prompt, body.add_special_tokens, closed=body.length == 0)
         scored = body.echo and body.alternatives is not None
         return _Prompt(
             token_ids, prompt if body.echo else "", service.prompts.offsets(prompt, token_ids) if scored else []
@@ -63,8 +63,11 @@ class _CompletionView:
     def whole(self, pieces: list[Piece]) -> Json:
         return {"choices": lazily(pieces, self._choice)}
 
-    def chunks(self, piece: Piece) -> list[Json]:
-        return [{"choices": [self._choice(piece)]}]
+    def opening(self, piece: Piece) -> list[Json]:
+        return []
+
+    def chunk(self, piece: Piece) -> Json:
+        return {"choices": [self._choice(piece)]}
 
     def _choice(self, piece: Piece) -> Json:
         prompt, view = self._prompts[piece.index // self._body.n], self._choices.logprobs

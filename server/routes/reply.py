@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from fastapi import Request, Response
@@ -17,15 +18,18 @@ Json = dict[str, Any]
 
 
 class View(Protocol):
-    """How a route shows pieces. The two methods return what goes in the envelope: `choices`, and maybe more."""
+    """How a route shows pieces. The methods return what goes in the envelope: `choices`, and maybe more."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
+    def opening(self, piece: Piece) -> list[Json]:
+        """The chunks that come before a choice's first token."""
+
     def whole(self, pieces: list[Piece]) -> Json: ...
 
-    def chunks(self, piece: Piece) -> list[Json]: ...
+    def chunk(self, piece: Piece) -> Json: ...
 
 
 async def reply(request: Request, fields: ChoiceFields, choices: Choices, view: View) -> Response:
@@ -52,7 +56,12 @@ async def _chunks(
             return {}
         return {"usage": choices.usage_at(piece) if options.continuous_usage_stats else None}
 
+    def chunks_of(piece: Piece) -> Iterator[Json]:
+        if piece.first:
+            yield from ({**envelope, **chunk, **usage_at(replace(piece, generated=0))} for chunk in view.opening(piece))
+        yield {**envelope, **view.chunk(piece), **usage_at(piece)}
+
     async for pieces in choices:
-        yield ({**envelope, **chunk, **usage_at(piece)} for piece in pieces for chunk in view.chunks(piece))
+        yield (chunk for piece in pieces for chunk in chunks_of(piece))
     if options.include_usage:
         yield [envelope | {"choices": [], "usage": choices.usage()}]

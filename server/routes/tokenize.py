@@ -18,7 +18,7 @@ router = APIRouter(route_class=WireRoute, tags=["Tokenizer"])
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     service = service_of(request)
     service.check_model(body.model)
-    token_ids = await offload(request, lambda: prompt_ids(service, body, must_fit=False))
+    token_ids = await offload(request, lambda: prompt_ids(service, body, whole_text=True))
     reply = {"tokens": sliced(token_ids, list), "count": len(token_ids), "max_model_len": service.prompts.max_model_len}
     if body.return_token_strs:
         reply["token_strs"] = sliced(token_ids, lambda part: [service.vocabulary.spellings[each] for each in part])
@@ -40,11 +40,11 @@ async def tokenizer_info(request: Request) -> dict[str, Any]:
     return {"tokenizer_class": type(prompts.tokenizer).__name__, **named, "chat_template": prompts.template}
 
 
-def prompt_ids(service: Service, body: PromptOrMessages, *, must_fit: bool = True) -> list[int]:
-    """What the completions or the chat route would give the model. It blocks."""
+def prompt_ids(service: Service, body: PromptOrMessages, *, whole_text: bool = False) -> list[int]:
+    """A context for the model; or a `whole_text`, of any length and with the tokenizer's closing token. It blocks."""
     if body.prompt is None:
-        return chat_prompt(service, body, must_fit=must_fit)
+        return chat_prompt(service, body, must_fit=not whole_text, closed=whole_text)
     if isinstance(body.prompt, str):
-        return service.prompts.text(body.prompt, body.add_special_tokens, must_fit=must_fit)
+        return service.prompts.text(body.prompt, body.add_special_tokens, must_fit=not whole_text, closed=whole_text)
     service.vocabulary.check_ids(body.prompt, "prompt")
-    return service.prompts.fitting(body.prompt, "prompt") if must_fit else body.prompt
+    return body.prompt if whole_text else service.prompts.fitting(body.prompt, "prompt")

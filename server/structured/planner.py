@@ -38,17 +38,12 @@ class ReplyPlan:
 
 class Planner:
     def __init__(
-        self,
-        prompts: Prompts,
-        vocabulary: Vocabulary,
-        logits_width: int,
-        eos_token_ids: Collection[int],
-        limits: Limits,
+        self, prompts: Prompts, vocabulary: Vocabulary, eos_token_ids: Collection[int], limits: Limits
     ) -> None:
         self._token_to_id = prompts.backend.token_to_id
         self._vocabulary = vocabulary
         self._dialect = Dialect.probe(prompts.template or "", prompts.render)
-        self._grammars = Grammars(prompts.tokenizer, logits_width, eos_token_ids, limits)
+        self._grammars = Grammars(prompts.backend, vocabulary.bytes_of, eos_token_ids, limits)
 
     def close(self) -> None:
         self._grammars.close()
@@ -97,7 +92,7 @@ class Planner:
         def parts() -> list[GrammarPart]:
             answer = answer_part(fields) if answered else None
             schemas = {function.name: arguments_schema(function, forced=mode == "required") for function in functions}
-            return reply_grammar(shape, answer, schemas, parallel, self._grammars.special_ids)
+            return reply_grammar(shape, answer, schemas, parallel, self._grammars.added_ids)
 
         if answered and functions:  # By itself first, so that a refusal names the field at fault.
             await self.answer_grammar(fields)

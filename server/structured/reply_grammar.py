@@ -22,12 +22,12 @@ def reply_grammar(
     answer: GrammarPart | None,
     schemas: Mapping[str, Mapping[str, Any]],
     parallel: bool,
-    special_ids: Mapping[str, int],
+    added_ids: Mapping[str, int],
 ) -> list[GrammarPart]:
     """`schemas` has the arguments' schema of each tool that may be called. Without an `answer`, text is free."""
     if answer is not None and shape.thinking == "never" and shape.calling == "never":
         return [answer]
-    writer = _Writer(special_ids)
+    writer = _Writer(added_ids)
     call_format = shape.call_format
     choices = []
     if answer is not None:
@@ -50,8 +50,8 @@ def reply_grammar(
 class _Writer:
     """Collects the terminals and the parts that its methods' Lark expressions refer to."""
 
-    def __init__(self, special_ids: Mapping[str, int]) -> None:
-        self._special_ids = special_ids
+    def __init__(self, added_ids: Mapping[str, int]) -> None:
+        self._added_ids = added_ids
         self._terminals: list[str] = []
         self._parts: list[GrammarPart] = []
 
@@ -69,15 +69,15 @@ class _Writer:
         return name
 
     def marker(self, text: str) -> str:
-        return f"<[{self._special_ids[text]}]>" if text in self._special_ids else lark_string(text)
+        return f"<[{self._added_ids[text]}]>" if text in self._added_ids else lark_string(text)
 
     def text_without(self, marker: str) -> str:
-        """Not even spelled in ordinary tokens: the parser could not tell that from the special one."""
+        """Not even spelled in ordinary tokens: the parser could not tell that from the marker's own token."""
         pattern = re.escape(marker).replace("/", r"\/")
         return self.terminal(f"/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/")
 
     def ended_by(self, text: str, marker: str) -> str:
-        if marker in self._special_ids:
+        if marker in self._added_ids:
             return f"{text} {self.marker(marker)}"
         # One terminal, because the lexer never gives back the start of a marker that it has read as text.
         return self.terminal(f"{text} {lark_string(marker)}")

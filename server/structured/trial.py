@@ -1,7 +1,7 @@
 """Tries a grammar in a process of its own before the server compiles it.
 
 A thread inside llguidance cannot be stopped at a time limit, and a long chain of `$ref`s overflows its stack, which
-kills the process. This file is also that process's script, so it imports nothing of trueodds.
+kills the process. This file is also that process's script, so its imports are light.
 """
 
 import json
@@ -14,10 +14,13 @@ import threading
 from contextlib import suppress
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+
+from trueodds.server.structured.gbnf import is_gbnf, read_gbnf
+from trueodds.server.structured.lexemes import to_lark
 
 STACK_BYTES = 8 * 2**20
 _MEMORY_BYTES = 4 * 2**30
+_TOO_DEEP = "it is too large, or its rules or $ref chains nest too deeply"
 # Lark options that need the sampler to change its temperature or to take tokens back.
 _UNENFORCED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
 
@@ -57,7 +60,7 @@ class Trial:
             if status == -signal.SIGPROF:
                 raise TooSlow
             if status < 0:
-                raise Refused("it is too large, or its rules or $ref chains nest too deeply")
+                raise Refused(_TOO_DEEP)
             raise OSError(f"The process that tries grammars ended with status {status}.")
         accepted, text = json.loads(line)
         if not accepted:
@@ -75,7 +78,8 @@ def _checked(source: str) -> str:
     description = json.loads(source)
     for part in description["grammars"]:
         if "lark_or_gbnf" in part:
-            part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
+            text = part.pop("lark_or_gbnf").removeprefix("\ufeff")
+            part["lark_grammar"] = to_lark(read_gbnf(text)) if is_gbnf(text) else text
             if option := _UNENFORCED_OPTION.search(part["lark_grammar"]):
                 raise Refused(f"the rule option {option[1]} is not supported")
     source = json.dumps(description)
@@ -91,7 +95,9 @@ def _serve(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             verdict = True, _checked(line)
-        except Exception as error:  # The GBNF reader raises plain Exception.
+        except (RecursionError, MemoryError):
+            verdict = False, _TOO_DEEP
+        except (Refused, ValueError) as error:
             verdict = False, str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trueodds.engine.errors import StartupError
 from trueodds.sampling.errors import InvalidRequest
+from trueodds.server.text.dates import STRFTIME_MACRO, parse_date, strftime_codes
 from trueodds.server.text.encoder import encode
 from trueodds.server.text.specials import SpecialTokens
 
@@ -19,6 +22,7 @@ from trueodds.server.text.specials import SpecialTokens
 _RESERVED_KWARGS = frozenset(
     {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "conversations", "messages"}
 ) - {"documents"}
+_PROBE = "probecontent"
 
 
 class Prompts:
@@ -28,6 +32,7 @@ class Prompts:
         max_model_len: int,
         chat_template: str | None = None,
         trust_special_tokens: bool = False,
+        template_date: datetime | None = None,
     ) -> None:
         if tokenizer is None or not hasattr(tokenizer, "backend_tokenizer"):
             raise StartupError("This model cannot be served: it needs a tokenizer.json.")
@@ -35,6 +40,7 @@ class Prompts:
         self.max_model_len = max_model_len
         self._template_override = chat_template
         self._trust_special_tokens = trust_special_tokens
+        self._template_date = template_date
 
         # A copy, because transformers leaves each call's truncation set on the one that processors share.
         self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -47,7 +53,9 @@ class Prompts:
         self.backend.post_processor = None  # It would also trim a token's leading space from its offsets.
         self._specials = SpecialTokens(self.backend, tokenizer.unk_token_id)
         self._max_characters = max_model_len * max(map(len, self.backend.get_vocab()))
+        self._content_as_parts = False
         self._check_template()
+        self._content_as_parts = not self._shows(_PROBE) and self._shows(_as_parts(_PROBE))
 
     @property
     def template(self) -> str | None:
@@ -57,10 +65,22 @@ class Prompts:
         except ValueError:
             return None
 
-    def text(self, text: str, add_special_tokens: bool = True, *, must_fit: bool = True) -> list[int]:
-        """A completions prompt, in which a special token's spelling is that token."""
+    @property
+    def reads_the_clock(self) -> bool:
+        """Whether a chat, with tools or without, can have another prompt tomorrow."""
+        return self._template_date is None and "strftime_now" in str(
+            self._template_override or self.tokenizer.chat_template
+        )
+
+    def text(
+        self, text: str, add_special_tokens: bool = True, *, must_fit: bool = True, closed: bool = False
+    ) -> list[int]:
+        """A completions prompt, in which a special token's spelling is that token.
+
+        `closed` is for a text that nothing follows: only that may get the end token which some tokenizers append.
+        """
         token_ids = encode(self.backend, text, self._room_for(text, "prompt") if must_fit else None)
-        token_ids = self._framed(token_ids) if add_special_tokens else token_ids
+        token_ids = self._framed(token_ids, closed) if add_special_tokens else token_ids
         return self.fitting(token_ids, "prompt") if must_fit else token_ids
 
     def _plain(self, text: str) -> list[int]:
@@ -79,10 +99,9 @@ class Prompts:
     def offsets(self, text: str, token_ids: list[int]) -> list[int]:
         """The character at which each token starts, where `token_ids` came from `self.text(text)`."""
         encoding = self.backend.encode_batch([text])[0]
-        if len(token_ids) == len(encoding):
-            return [start for start, _ in encoding.offsets]
-        opening = len(token_ids) - len(encoding) - len(self._closing)
-        return [0] * opening + [start for start, _ in encoding.offsets] + [len(text)] * len(self._closing)
+        added, opened = len(token_ids) - len(encoding), encoding.ids[: len(self._opening)] == self._opening
+        opening = 0 if opened else min(added, len(self._opening))
+        return [0] * opening + [start for start, _ in encoding.offsets] + [len(text)] * (added - opening)
 
     def chat(
         self,
@@ -94,6 +113,7 @@ class Prompts:
         add_special_tokens: bool = False,
         *,
         must_fit: bool = True,
+        closed: bool = False,
     ) -> list[int]:
         """The ids of `apply_chat_template`, except that a spelling in any of the request's strings stays text."""
         given: list[Any] = [messages, tools, add_generation_prompt, continue_final_message, dict(template_kwargs or {})]
@@ -104,7 +124,7 @@ class Prompts:
             token_ids = encode(self.backend, text, room)
         else:
             token_ids = self._specials.encode(self.render(*hidden), room)
-        token_ids = self._framed(token_ids) if add_special_tokens else token_ids
+        token_ids = self._framed(token_ids, closed) if add_special_tokens else token_ids
         return self.fitting(token_ids, "messages") if must_fit else token_ids
 
     def render(
@@ -126,10 +146,12 @@ class Prompts:
         options: dict[str, Any] = {
             **(template_kwargs or {}),
             "tools": tools,
-            "chat_template": self._template_override,
+            **self._dated(self.tokenizer.get_chat_template(self._template_override, tools), template_kwargs or {}),
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
+        if self._content_as_parts:
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # A template is a program, and its input is the request.
@@ -151,10 +173,27 @@ class Prompts:
         message = f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {size}."
         return InvalidRequest(message, param, "context_length_exceeded")
 
-    def _framed(self, token_ids: list[int]) -> list[int]:
+    def _dated(self, source: str, template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that render `source` at the request's date, or the operator's, or now."""
+        given = template_kwargs.get("template_date")
+        try:
+            date = parse_date(given) if given is not None else self._template_date or datetime.now(UTC)
+        except ValueError as error:
+            raise InvalidRequest(f"template_date: {error}", "chat_template_kwargs") from None
+        if "strftime_now" not in source:
+            return {"chat_template": source}
+        return {"chat_template": STRFTIME_MACRO + source, "strftime_codes": strftime_codes(date)}
+
+    def _shows(self, content: object) -> bool:
+        """A multimodal model's template may take only a list of parts, and pass over a string in silence."""
+        with suppress(InvalidRequest):
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        return False
+
+    def _framed(self, token_ids: list[int], closed: bool) -> list[int]:
         """Adds what the tokenizer would, but no second beginning-of-sequence to a text that spells its own."""
         opened = token_ids[: len(self._opening)] == self._opening
-        return ([] if opened else self._opening) + token_ids + self._closing
+        return ([] if opened else self._opening) + token_ids + (self._closing if closed else [])
 
     def _check_template(self) -> None:
         try:
@@ -162,6 +201,9 @@ class Prompts:
         except InvalidRequest as refusal:
             # Any other refusal is about this conversation, or says that the model serves completions only.
             if self._template_override is not None and isinstance(cause := refusal.__cause__, TemplateSyntaxError):
-                raise StartupError(
-                    f"--chat-template is not valid Jinja: line {cause.lineno}: {cause.message}"
-                ) from cause
+                line = cause.lineno - ("strftime_now" in self._template_override)  # Less the macro's.
+                raise StartupError(f"--chat-template is not valid Jinja: line {line}: {cause.message}") from cause
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]

@@ -1,7 +1,6 @@
 """What all request bodies have in common."""
 
-import logging
-import re
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -11,18 +10,14 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 
-from trueodds.sampling.errors import InvalidRequest
-
-logger = logging.getLogger(__name__)
-
-_MAX_LOGGED_FIELDS = 256
-_FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-_logged_fields: set[str] = set()
+from trueodds.server.wire.foreign import Translation
+from trueodds.server.wire.reading import Names, Reading
 
 
 def _whole(value: object) -> object:
@@ -64,33 +59,19 @@ class WireModel(BaseModel):
     unsupported: ClassVar[Unsupported] = {}
     # Known fields that have no bearing on the output.
     ignored: ClassVar[frozenset[str]] = frozenset()
+    # Other servers' fields, and the objects in which they send more.
+    foreign: ClassVar[Mapping[str, Translation]] = {}
+    wrappers: ClassVar[tuple[str, ...]] = ()
+    # Chat's names, into which those are translated, where this body has others.
+    renamed: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        known, kept = _names_of(cls), {}
-        for name, value in body.items():
-            if value is None:
-                continue
-            if name in known:
-                kept[name] = value
-            elif name in cls.unsupported:
-                if value not in cls.unsupported[name]:
-                    raise InvalidRequest(f"{name} is not supported.", name, "unsupported_parameter")
-            elif name not in cls.ignored:
-                _log_once(name)
-        return kept
+    def _sift(cls, body: Any, info: ValidationInfo) -> Any:
+        return (info.context or Reading()).sift(body, _names_of(cls)) if isinstance(body, dict) else body
 
 
 @cache
-def _names_of(model: type[BaseModel]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in model.model_fields.items())
-
-
-def _log_once(name: str) -> None:
-    # What does not look like a field's name may be a user's text, which stays out of the log.
-    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS and _FIELD_NAME.fullmatch(name):
-        _logged_fields.add(name)
-        logger.warning("Ignoring the unknown request field %r.", name)
+def _names_of(model: type[WireModel]) -> Names:
+    own = frozenset(field.alias or name for name, field in model.model_fields.items())
+    return Names(own, model.unsupported, model.ignored, model.foreign, model.wrappers, model.renamed)

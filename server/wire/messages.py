@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.server.wire.base import Items, Unsupported, WireModel
+from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 
 
 class TextPart(WireModel):
@@ -58,6 +59,7 @@ class ToolCall(WireModel):
 class Message(WireModel):
     unsupported: ClassVar[Unsupported] = {"audio": (), "function_call": ()}
     ignored = frozenset({"annotations", "parsed"})
+    foreign = FOREIGN_MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """`developer` is `system`."""

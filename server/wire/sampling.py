@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode
 from trueodds.server.wire.base import Integer, Items, TokenIds, Unsupported, WireModel, one_of
+from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 
 _DECIMAL_ID = re.compile(r"0|[1-9][0-9]{0,9}")
 
@@ -66,32 +67,21 @@ class SamplingFields(WireModel):
         "length_penalty": (1,),
         "truncate_prompt_tokens": (),
         "prompt_embeds": (),
-        "lora_path": (),
         "moderation": (),
         "watermarking": (False,),
         "repetition_detection": (),
         "thinking_token_budget": (-1,),
         "include_reasoning": (True,),
         "return_prompt_text": (False,),
-        "no_stop_trim": (False,),
         "kv_transfer_params": ({},),
-        "regex": (),
-        "ebnf": (),
-        "custom_logit_processor": (),
         "vllm_xargs": ({},),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_whitespace_pattern": (),
-        "guided_decoding_backend": (),
-        "structural_tag": (),
     }
     ignored = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier"}) | {
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
     }
+    foreign, wrappers = FOREIGN_FIELDS, WRAPPERS
 
     model: str | None = None
     """Absent, the served name, or its last path part."""

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import GREEDY_BELOW
 from trueodds.server.wire.base import Items, TokenIds, WireModel, one_of
+from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 from trueodds.server.wire.messages import ConversationFields, Message
 from trueodds.server.wire.sampling import Alternatives
 from trueodds.server.wire.structured import Tool
@@ -57,6 +58,7 @@ class LogprobsRequest(PromptOrMessages):
         "top_p": (1,),
         "stream": (False,),
     }
+    foreign, wrappers = FOREIGN_FIELDS, WRAPPERS
 
     continuations: Items[TextOrIds] = Field(min_length=1)
     """Each is scored after the context. Text is tokenized by itself, so begin it with the space that it needs."""

@@ -28,6 +28,16 @@ class ResponseFormat(WireModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_bare_schema(cls, given: Any) -> Any:
+        """llama.cpp and SGLang take it as `schema`, and TGI as `value`."""
+        match given:
+            case {"schema": dict(schema), **rest} | {"value": dict(schema), **rest} if schema:
+                if rest.get("type") in ("json_object", "json_schema") and rest.get("json_schema") is None:
+                    return rest | {"type": "json_schema", "json_schema": {"schema": schema}}
+        return given
+
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):

@@ -6,6 +6,7 @@ import psutil
 
 from tests.cluster.asking import ROUTE, a_session_for_each_replica
 from tests.production.process import COMMAND, PATIENCE, Server
+from trueodds.engine.host import free_memory
 
 SMALL = ["--port=0", "--threads=1", "--kv-cache-memory=8MiB"]
 
@@ -24,3 +25,12 @@ def test_a_wrong_model_gets_one_line():
     result = subprocess.run([COMMAND, "cluster", "./absent", *SMALL], capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("error: There is no folder ./absent.")
+
+
+def test_replicas_divide_the_memory(tiny_folder):
+    """Either cache would fit alone."""
+    most = f"--kv-cache-memory={free_memory() * 6 // 10}"
+    command = [COMMAND, "cluster", tiny_folder, *SMALL, most]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert "(--cpu-memory)" in result.stderr.splitlines()[-1]

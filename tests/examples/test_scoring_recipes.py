@@ -11,9 +11,9 @@ from tests.server.wire import choice
 
 @pytest.fixture
 def run(server, tmp_path, capsys, monkeypatch):
-    def run(example, texts, *arguments):
+    def run(example, texts, *arguments, **saving):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        (path := tmp_path / "texts.txt").write_text("\n".join(texts))
+        (path := tmp_path / "texts.txt").write_text("\n".join(texts), **saving)
         example.main([str(path), *arguments, "--url", server.url])
         return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
@@ -37,3 +37,14 @@ def test_teacher_logprobs_are_the_odds_of_the_next_token(run, http):
         int(token.removeprefix("token_id:")): logprob for token, logprob in top.items()
     }
     assert record["rest"][-1] == pytest.approx(1 - sum(map(math.exp, top.values())))
+
+
+@pytest.mark.parametrize(("example", "arguments"), [(classify_by_label, ["yes", "no"]), (teacher_logprobs, [])])
+def test_a_file_is_read_as_it_was_saved(run, capsys, example, arguments):
+    texts = ["One\u2028line", "Café"]
+    clean = run(example, texts, *arguments, encoding="utf-8")
+    assert len(clean) == 2
+    assert run(example, texts, *arguments, encoding="utf-8-sig", newline="\r\n") == clean
+    with pytest.raises(SystemExit):
+        run(example, ["Tea", "Café"], *arguments, encoding="cp1252")
+    assert "line 2 of" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """From the command's start to its exit."""
 
+import json
 import shlex
 import socket
 import subprocess
@@ -80,7 +81,8 @@ def test_a_start_prints_its_plan_and_a_request_that_works(plain):
     assert "KV cache" in plain.log
     _, url, _, body = shlex.split(next(line for line in plain.log.splitlines() if line.startswith("  curl ")))
     with plain.client() as client:
-        assert client.post(url, content=body).json()["choices"][0]["logprobs"]["content"]
+        # With a seed, since a reply that ends at once has no entries.
+        assert client.post(url, json=json.loads(body) | {"seed": 1}).json()["choices"][0]["logprobs"]["content"]
 
 
 def test_the_playground_can_be_left_out(plain, client):

@@ -43,7 +43,7 @@ OVERLAYS = [
         ],
     },
 ]
-SHORT = {"max_tokens": 3, "max_output_tokens": 3}
+SHORT = {"max_tokens": 3, "max_output_tokens": 3, "seed": 1}
 
 
 def hear_witness(client):

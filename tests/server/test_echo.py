@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.wire import CAT, DOG, EOS, HI, LONE_C3, choice, forced, post, stream
+from tests.server.wire import CAT, DOG, EOS, HI, LONE_C3, VOCAB, choice, forced, post, stream
 
 SCORE = {"echo": True, "logprobs": 2, "max_tokens": 0}
 
@@ -60,9 +60,8 @@ def test_prompt_logprobs_are_the_echoed_scores_by_id(http):
     first, *positions = ended["prompt_logprobs"]
     assert first is None
     for token, position, echoed in zip(prompt[1:], positions, ended["logprobs"]["top_logprobs"][1:], strict=True):
-        ranks = [entry["rank"] for entry in position.values()]
-        assert ranks[:4] == [1, 2, 3, 4]
-        assert ranks[4:] == [rank for rank in [position[str(token)]["rank"]] if rank > 4]
+        actual, *others = [entry["rank"] for entry in position.values()]
+        assert others == [rank for rank in (1, 2, 3, 4) if rank != actual]
         wanted = [entry for key, entry in position.items() if entry["rank"] <= 2 or key == str(token)]
         assert echoed == {entry["decoded_token"]: entry["logprob"] for entry in wanted}
 
@@ -71,3 +70,21 @@ def test_chat_scores_its_prompt(http):
     reply = post(http, messages=HI, max_tokens=0, prompt_logprobs=0, return_token_ids=True)
     assert [list(each) for each in reply["prompt_logprobs"][1:]] == [[str(id)] for id in reply["prompt_token_ids"][1:]]
     assert reply["choices"][0]["message"]["content"] == ""
+
+
+@pytest.mark.parametrize("alternatives", [1, 5, 512, 513, -1])
+@pytest.mark.parametrize("route", ["completions", "chat"])
+def test_the_actual_token_leads_each_map_whole_and_streamed(http, route, alternatives):
+    """Inspect AI reads the first entry. The prompts have tokens of rank 1, of a middle rank and of a very low one."""
+    prompt = {"prompt": "The capital of France is Paris zebra"} if route == "completions" else {"messages": HI}
+    asked = prompt | {"max_tokens": 0, "prompt_logprobs": alternatives, "return_token_ids": True}
+    if route == "chat" and alternatives == -1:
+        asked |= {"messages": [{"role": "system", "content": "Hi"}], "add_generation_prompt": False}
+    for reply in (post(http, **asked), stream(http, **asked)[0]):
+        holder = reply if route == "chat" else reply["choices"][0]
+        for token, position in zip(holder["prompt_token_ids"][1:], holder["prompt_logprobs"][1:], strict=True):
+            actual, *others = [entry["rank"] for entry in position.values()]
+            assert next(iter(position)) == str(token)
+            assert others == [
+                rank for rank in range(1, 1 + (VOCAB if alternatives == -1 else alternatives)) if rank != actual
+            ]

@@ -235,6 +235,14 @@ def test_usage_is_streamed_as_asked(http):
     assert counts(include_usage=True, continuous_usage_stats=True) == [2, 3, 3]
 
 
+def test_a_choice_s_role_chunk_has_used_no_tokens(http):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, _ = stream(http, messages=HI, n=2, max_tokens=2, **forced(CAT), stream_options=options)
+    for index in range(2):
+        usages = [chunk["usage"] for chunk in chunks if chunk["choices"][0]["index"] == index]
+        assert [(usage["completion_tokens"], usage["total_tokens"]) for usage in usages] == [(0, 31), (1, 32), (2, 33)]
+
+
 @honours("add_generation_prompt", "continue_final_message")
 def test_the_prompt_ends_as_asked(http):
     def prompt(**fields):

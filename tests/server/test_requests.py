@@ -39,7 +39,8 @@ BAD_FIELDS = [
     ("chat_template", "{{ 1 }}"),
     ("use_beam_search", True),
     ("truncate_prompt_tokens", 5),
-    ("guided_regex", "a+"),
+    ("guided_regex", "(a"),
+    ("mirostat", 2),
     ("return_prompt_text", True),
 ]
 

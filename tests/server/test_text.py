@@ -154,6 +154,18 @@ def test_the_operator_can_supply_a_template():
         Prompts(bare, 100, "{% for %}")
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for it in messages %}{% for part in it.content %}{{ part.text }}{% endfor %}{% endfor %}",
+        "{% for it in messages %}{{ '' + it.content[0].text }}{% endfor %}",
+    ],
+)
+def test_a_template_that_takes_only_parts_loses_no_text(template):
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": " cat"}]
+    assert Prompts(sentencepiece(template=template), 100).render(messages) == "a cat"
+
+
 @pytest.mark.parametrize("count", [0, 4, 5, 13])
 def test_json_in_slices_is_the_json_of_the_whole(monkeypatch, count):
     monkeypatch.setattr(encoding, "SLICE_ENTRIES", 4)

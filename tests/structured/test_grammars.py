@@ -1,14 +1,18 @@
 import asyncio
+import random
 
 import pytest
+from llguidance import LLParserLimits
 
-from tests.structured.vocabulary import ENDINGS, PADDING, allowed, matches, small_tokenizer
+from tests.structured.vocabulary import ADDED, ENDINGS, PADDING, SPECIAL, allowed, described, matches, small_tokenizer
+from trueodds.sampling import grammar as grammar_module
 from trueodds.sampling.errors import InvalidRequest, SteeringFault
 from trueodds.sampling.grammar import grammar_source, json_part
 from trueodds.server.config import Limits
 from trueodds.server.structured import grammars as grammars_module
 from trueodds.server.structured.answers import structured_part
 from trueodds.server.structured.grammars import Grammars
+from trueodds.server.structured.trial import Trial
 from trueodds.server.wire.structured import StructuredOutputs
 
 TOKENIZER = small_tokenizer(marker_tokens=True)
@@ -17,7 +21,7 @@ WIDTH = len(TOKENIZER) + PADDING
 
 @pytest.fixture(scope="module")
 def grammars():
-    grammars = Grammars(TOKENIZER, WIDTH, ENDINGS, Limits())
+    grammars = Grammars(*described(TOKENIZER), ENDINGS, Limits())
     yield grammars
     grammars.close()
 
@@ -42,6 +46,7 @@ def refusal(grammars, **option):
         ({"regex": r"^\d{2}/[a-c]+$"}, ["12/abc"], ["1/a", "12/", "١٢/a"]),
         ({"choice": ["no", "not", "", '"🦊\\\n\x7f']}, ["no", "not", "", '"🦊\\\n\x7f'], ["n", "note"]),
         ({"grammar": 'start: "(" start ")" | "x"'}, ["((x))"], ["((x)"]),
+        ({"grammar": '\ufeffroot ::= start "s"\r\nstart ::= [a-z]+\r\n'}, ["cats", "ss"], ["s", "cat"]),
         ({"grammar": 'root ::= "a" digit+\ndigit ::= [0-9]'}, ["a12"], ["a"]),
     ],
 )
@@ -86,10 +91,36 @@ def test_a_finished_grammar_allows_every_ending_and_nothing_else(grammars):
     assert list(allowed(matcher, WIDTH)) == ENDINGS
 
 
-def test_free_text_allows_no_padding_and_no_marker(grammars):
+def test_free_text_allows_every_added_token_but_the_special_ones_and_no_padding(grammars):
     tokens = set(allowed(compiled(grammars, regex=".+").start(), WIDTH))
     assert len(tokens) > 100 and max(tokens) < len(TOKENIZER)
-    assert not tokens & set(TOKENIZER.get_added_vocab().values())
+    assert {text for text, token in TOKENIZER.get_added_vocab().items() if token in tokens} == set(ADDED)
+
+
+@pytest.mark.parametrize(
+    ("option", "good", "bad"),
+    [
+        ({"json": {"type": "string"}}, ['"<think> is markup"'], [f'"{SPECIAL[-1]}"']),
+        ({"choice": ["<think>", SPECIAL[-1]]}, ["<think>"], ["</think>", SPECIAL[-1]]),
+        ({"grammar": 'start: "<think>" /<think>/ // <tool_call>'}, ["<think><think>"], ["<think>"]),
+        ({"grammar": 'start: <think> /.*/ </think> "!"'}, ["<think>Hm.</think>!"], ["<think>Hm.</think>?"]),
+        ({"grammar": f"start: {SPECIAL[-1]}"}, [SPECIAL[-1]], ["<think>"]),
+    ],
+)
+def test_an_ordinary_added_token_is_text_and_can_still_be_named(grammars, option, good, bad):
+    grammar = compiled(grammars, **option)
+    assert [text for text in good + bad if matches(grammar, TOKENIZER, text)] == good
+
+
+def test_a_request_has_a_lexer_budget_of_its_own(grammars, monkeypatch):
+    """This regex needs a new lexer state for nearly every text."""
+    monkeypatch.setattr(grammar_module, "_LIMITS", LLParserLimits(max_lexer_states=400))
+    source = random.Random(0)
+    witness, greedy = (compiled(grammars, regex="[ab]*a[ab]{19}") for _ in range(2))
+    with pytest.raises(SteeringFault):
+        matches(greedy, TOKENIZER, "".join(source.choices("ab", k=2000)))
+    for grammar in (witness, compiled(grammars, regex="[ab]*a[ab]{19}")):
+        assert matches(grammar, TOKENIZER, "a" + "".join(source.choices("ab", k=19)))
 
 
 def test_a_token_outside_the_grammar_faults_that_sequence_alone(grammars):
@@ -129,6 +160,7 @@ def test_what_cannot_be_enforced_is_named(grammars, keyword, schema):
         ("missing", {"grammar": "start: missing"}),
         ("temperature", {"grammar": "start: word\nword[temperature=0.1]: /[a-z]+/"}),
         ("cannot be enforced", {"grammar": 'root ::= "a'}),
+        ("nest too deeply", {"grammar": "root ::= " + "(" * 5000}),
         ("regex", {"regex": "(a"}),
     ],
 )
@@ -146,7 +178,7 @@ def test_a_schema_that_overflows_the_stack_leaves_the_server_alive(grammars):
 
 
 def test_the_limits_are_named():
-    grammars = Grammars(TOKENIZER, WIDTH, ENDINGS, Limits(max_grammar_bytes=500_000, max_grammar_seconds=0.01))
+    grammars = Grammars(*described(TOKENIZER), ENDINGS, Limits(max_grammar_bytes=500_000, max_grammar_seconds=0.01))
     assert "--max-grammar-bytes" in refusal(grammars, choice=["x" * 500_000])
     slow = {"properties": {f"key{index}": {"type": "integer", "maximum": 10**9 + index} for index in range(8000)}}
     assert "--max-grammar-seconds" in refusal(grammars, json=slow)
@@ -155,11 +187,11 @@ def test_the_limits_are_named():
 
 def test_the_cache_shares_and_forgets(grammars, monkeypatch):
     monkeypatch.setattr(grammars_module, "CACHED_GRAMMARS", 2)
-    one, two = compiled(grammars, choice=["1"]), compiled(grammars, choice=["2"])
-    assert compiled(grammars, choice=["1"]) is one
-    compiled(grammars, choice=["3"])
-    assert compiled(grammars, choice=["1"]) is one
-    assert compiled(grammars, choice=["2"]) is not two
+    tried, run = [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda self, source: tried.append(choice) or run(self, source))
+    for choice in "121312":
+        assert matches(compiled(grammars, choice=[choice]), TOKENIZER, choice)
+    assert tried == list("1232")
 
 
 def test_a_cancelled_request_leaves_the_grammar_to_the_others(grammars):
@@ -175,4 +207,4 @@ def test_a_cancelled_request_leaves_the_grammar_to_the_others(grammars):
 
 
 def test_a_model_that_cannot_end_is_refused_a_grammar():
-    assert "end-of-sequence" in refusal(Grammars(TOKENIZER, WIDTH, [], Limits()), choice=["a"])
+    assert "end-of-sequence" in refusal(Grammars(*described(TOKENIZER), [], Limits()), choice=["a"])

@@ -9,8 +9,8 @@ import pytest
 
 from tests.structured.families import CALLS, record
 from tests.structured.reading import read
-from tests.structured.vocabulary import ENDINGS, PADDING, allowed, matches, small_tokenizer
-from trueodds.sampling.grammar import GrammarCompiler, grammar_source, json_part
+from tests.structured.vocabulary import ENDINGS, PADDING, allowed, described, matches, small_tokenizer
+from trueodds.sampling.grammar import GrammarCompiler, grammar_source, json_part, lark_part
 from trueodds.server.structured.formats import CALL_FORMATS, HERMES, LLAMA
 from trueodds.server.structured.reply_grammar import reply_grammar
 from trueodds.server.structured.shape import ReplyShape
@@ -32,14 +32,14 @@ each_tokenizer = pytest.mark.parametrize("marker_tokens", [True, False], ids=["m
 @cache
 def tools_for(marker_tokens):
     tokenizer = small_tokenizer(marker_tokens)
-    return tokenizer, GrammarCompiler(tokenizer, len(tokenizer) + PADDING, ENDINGS)
+    return tokenizer, GrammarCompiler(*described(tokenizer), ENDINGS)
 
 
 def build(marker_tokens, call_format, calling, thinking="never", parallel=True):
     tokenizer, compiler = tools_for(marker_tokens)
     shape = ReplyShape(thinking=thinking, calling=calling, call_format=call_format, tool_names=frozenset(SCHEMAS))
     answer = json_part(ANSWER) if calling == "or_answer" else None
-    parts = reply_grammar(shape, answer, SCHEMAS, parallel, compiler.special_ids)
+    parts = reply_grammar(shape, answer, SCHEMAS, parallel, compiler.added_ids)
     return tokenizer, shape, compiler.compile(grammar_source(parts))
 
 
@@ -127,10 +127,18 @@ def test_llama_calls_need_no_opener(calling):
 @pytest.mark.parametrize("thinking", ["optional", "open"])
 def test_an_answer_starts_after_the_thought(marker_tokens, thinking):
     tokenizer, compiler = tools_for(marker_tokens)
-    parts = reply_grammar(ReplyShape(thinking=thinking), json_part({"type": "array"}), {}, True, compiler.special_ids)
+    parts = reply_grammar(ReplyShape(thinking=thinking), json_part({"type": "array"}), {}, True, compiler.added_ids)
     grammar = compiler.compile(grammar_source(parts))
     thought = "<think>" * (thinking == "optional") + "\nNot [1, but\n"
     assert matches(grammar, tokenizer, thought + "</think>\n\n[2]")
     assert matches(grammar, tokenizer, "[2]") == (thinking == "optional")
     for unfinished in (thought, thought + "</think>", thought + "</think>\n\n\n[2]", thought + "</think>No"):
         assert not matches(grammar, tokenizer, unfinished)
+
+
+def test_a_thought_s_own_token_opens_a_thought_even_where_it_could_begin_the_answer():
+    tokenizer, compiler = tools_for(True)
+    parts = reply_grammar(ReplyShape(thinking="optional"), lark_part("start: /.+/"), {}, True, compiler.added_ids)
+    grammar = compiler.compile(grammar_source(parts))
+    assert matches(grammar, tokenizer, "<think>Hm.</think>Yes")
+    assert not matches(grammar, tokenizer, "<think>Hm.")

@@ -4,6 +4,8 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import TokenizersBackend
 
+from trueodds.server.text.vocabulary import Vocabulary
+
 ENDINGS = [0, 1]
 PADDING = 37
 # Mistral and Llama 3 have special tokens. Qwen's are added but not special.
@@ -23,6 +25,12 @@ def small_tokenizer(marker_tokens):
         backend.add_special_tokens(SPECIAL)
         backend.add_tokens([AddedToken(text, normalized=False) for text in ADDED])
     return TokenizersBackend(tokenizer_object=backend, eos_token=tokens[0], chat_template="")
+
+
+def described(tokenizer):
+    """What a grammar compiler takes of a tokenizer."""
+    backend = tokenizer.backend_tokenizer
+    return backend, Vocabulary(backend, len(tokenizer) + PADDING).bytes_of
 
 
 def allowed(matcher, width):

@@ -1,0 +1,68 @@
+"""A checkpoint's tokenizer and chat template, held to the checkpoint's own files."""
+
+import json
+import logging
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
+
+from trueodds.engine.errors import StartupError
+from trueodds.engine.models.failures import explained
+from trueodds.engine.models.settings import read_object
+
+logger = logging.getLogger("trueodds.engine")
+
+# What pre-tokenizers and normalizers disagree about: gaps, case, contractions, digits, accents and other scripts.
+_PROBE = (
+    "Hello, world! It's 12345.67 km,  isn't it? I'LL see: camelCase snake_case path/to/file.\n\n"
+    "def f(x):\r\n\treturn x**2    # 2026\n    naïve cafe\u0301 ﬁ Привет 你好，世界。こんにちは नमस्ते 🦊 end"
+)
+
+
+def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    settings = read_object(file) if (file := folder / "tokenizer_config.json").is_file() else {}
+    try:
+        with explained(f"Cannot load the tokenizer in {folder}"):
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=trust_remote_code
+            )
+            if _misreads(tokenizer, folder / "tokenizer.json", settings.get("add_prefix_space") is not None):
+                message = "transformers' %s disagrees with the model's tokenizer.json, so that file is used as it is."
+                logger.warning(message, type(tokenizer).__name__)
+                tokenizer = TokenizersBackend.from_pretrained(folder)
+    except StartupError:
+        for file in sorted(folder.glob("*.json")):
+            read_object(file)  # Names the file, if the cause is a damaged one.
+        raise
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = _read_template(file)
+    return tokenizer
+
+
+def _misreads(tokenizer: PreTrainedTokenizerBase, file: Path, prefix_is_stated: bool) -> bool:
+    """transformers' model classes take only the vocabulary from the file, and assume the rest from their own name.
+
+    The model's own code outranks the file, and so does a stated `add_prefix_space`, which decides the first word.
+    """
+    rebuilt = type(tokenizer).__module__.startswith("transformers.models.")
+    if not rebuilt or not isinstance(tokenizer, TokenizersBackend) or not file.is_file():
+        return False
+
+    def reading(backend: Tokenizer) -> tuple[list[int], str]:
+        backend.no_truncation()
+        backend.no_padding()
+        first, whole = (backend.encode(text, add_special_tokens=False).ids for text in ("a", f"a {_PROBE}"))
+        return whole[len(first) * prefix_is_stated :], backend.decode(whole).lstrip()
+
+    return reading(tokenizer.backend_tokenizer) != reading(Tokenizer.from_file(str(file)))
+
+
+def _read_template(file: Path) -> str:
+    """transformers reads this file only for a multimodal model's processor."""
+    with explained(f"{file} is not valid JSON"):
+        content = json.loads(file.read_bytes())
+    match content:
+        case {"chat_template": str(template)}:
+            return template
+    raise StartupError(f'{file} must hold {{"chat_template": "..."}}, with the template as a string.')

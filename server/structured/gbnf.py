@@ -1,0 +1,146 @@
+"""Reads llama.cpp's GBNF into a graph of symbols. llguidance's reader takes `.` and some escapes otherwise."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NoReturn
+
+_GAP = r"(?:\s|\#[^\r\n]*)*+"
+_RULE = re.compile(rf"{_GAP}([\w-]+)[ \t]*::=")
+_TOKEN = re.compile(
+    rf"""{_GAP}(?P<token>
+        "(?P<text>(?:\\.|[^"\\])*+)"
+      | \[(?P<negated>\^?+)(?P<ranges>(?:\\.|[^\]\\])++)\]
+      | \{{\s*(?P<least>[0-9]+)\s*(?:(?P<comma>,)\s*(?P<most>[0-9]*)\s*)?\}}
+      | (?P<name>[\w-]+)(?P<defines>[ \t]*::=)?
+      | .?
+    )""",
+    re.VERBOSE | re.DOTALL,
+)
+_CHARACTER = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|."
+_RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
+_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {same: same for same in '\\"[]-'}
+_REPEATS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_UNICODE = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # No text holds a surrogate.
+
+
+@dataclass(eq=False)
+class Symbol:
+    """One character of `characters`, a regex class. Or else its `parts`, `least` to `most` times over."""
+
+    parts: list["Symbol"] = field(default_factory=list)
+    one_of: bool = False  # One of the parts, in place of all in turn.
+    least: int = 1
+    most: int | None = 1
+    characters: str = ""
+
+
+def is_gbnf(text: str) -> bool:
+    return _RULE.match(text) is not None
+
+
+def read_gbnf(text: str) -> Symbol:
+    """The rule `root`. Raises ValueError, with the line at fault."""
+    return _Reader(text).root()
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._tokens = _TOKEN.finditer(text)
+        self._next = next(self._tokens)
+        self._rules: dict[str, Symbol] = {}
+        # Equal texts share a symbol, so that a long list of words stays small.
+        self._class = cache(self._new_class)
+        self._literal = cache(self._spell)
+
+    def root(self) -> Symbol:
+        root = self._rule("root")
+        while self._next["defines"]:
+            rule = self._rule(self._take()["name"])
+            rule.parts = [self._alternatives()]
+        if self._next["token"]:
+            self._fail("a token in GBNF needs Lark" if self._next["token"] in "<!" else "it is not GBNF")
+        for name, rule in self._rules.items():
+            if not rule.parts:
+                raise ValueError(f"the rule {name} is missing")
+        return root
+
+    def _alternatives(self) -> Symbol:
+        options = [self._sequence()]
+        while self._next["token"] == "|":
+            self._take()
+            options.append(self._sequence())
+        return options[0] if len(options) == 1 else Symbol(options, one_of=True)
+
+    def _sequence(self) -> Symbol:
+        parts: list[Symbol] = []
+        while True:
+            if parts and (times := self._times()):
+                parts[-1] = Symbol([parts[-1]], False, *times) if times[1] != 0 else Symbol()
+            elif part := self._item():
+                parts.append(part)
+            else:
+                return parts[0] if len(parts) == 1 else Symbol(parts)
+            self._take()
+
+    def _times(self) -> tuple[int, int | None] | None:
+        token = self._next
+        if token["least"] is None:
+            return _REPEATS.get(token["token"])
+        least = int(token["least"])
+        most = int(token["most"]) if token["most"] else None if token["comma"] else least
+        if most is not None and most < least:
+            self._fail("a repetition ends before it begins")
+        return least, most
+
+    def _item(self) -> Symbol | None:
+        """Reads up to the item's last token."""
+        token = self._next
+        if token["text"] is not None:
+            return self._literal(token["text"])
+        if token["ranges"] is not None:
+            ranges = [(self._code(low), self._code(high or low)) for low, high in _RANGE.findall(token["ranges"])]
+            return self._class(tuple(ranges), token["negated"])
+        if token["name"] and not token["defines"]:
+            return self._rule(token["name"])
+        if token["token"] == ".":
+            return self._class(_UNICODE)
+        if token["token"] != "(":
+            return None
+        self._take()
+        group = self._alternatives()
+        if self._next["token"] != ")":
+            self._fail("a ) is missing")
+        return group
+
+    def _spell(self, text: str) -> Symbol:
+        codes = map(self._code, re.findall(_CHARACTER, text, re.DOTALL))
+        parts = [self._class(((code, code),)) for code in codes]
+        return parts[0] if len(parts) == 1 else Symbol(parts)
+
+    def _new_class(self, ranges: tuple[tuple[int, int], ...], negated: str = "") -> Symbol:
+        real = [(max(low, first), min(high, last)) for low, high in ranges for first, last in _UNICODE]
+        spelled = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in real if low <= high)
+        if not spelled:
+            return self._class(_UNICODE) if negated else self._fail("no character can match")
+        return Symbol(characters=f"[{negated}{spelled}]")
+
+    def _code(self, character: str) -> int:
+        if len(character) > 2:
+            return int(character[2:], 16)
+        if len(character) == 2 and character[1] not in _ESCAPES:
+            self._fail(f"{character} is no escape")
+        return ord(_ESCAPES[character[1]] if len(character) == 2 else character)
+
+    def _rule(self, name: str) -> Symbol:
+        return self._rules.setdefault(name, Symbol())
+
+    def _take(self) -> re.Match[str]:
+        taken, self._next = self._next, next(self._tokens, self._next)
+        return taken
+
+    def _fail(self, cause: str) -> NoReturn:
+        at = self._next.start("token")
+        line = self._text.count("\n", 0, at) + 1
+        raise ValueError(f"{cause} at line {line}, {self._text[at : at + 20]!r}")
