@@ -19,6 +19,7 @@ def other_value(flag):
     special = {
         "dtype": "float16",
         "quantization": "int8",
+        "template_date": "2026-01-31",
         "device": "cpu",
         "logprobs_mode": "raw_logits",
         "generation_config": "auto",

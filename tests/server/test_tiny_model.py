@@ -157,12 +157,12 @@ def test_the_operator_chooses_the_defaults(engine):
 def test_a_large_prompt_is_tokenized_beside_other_requests(tiny, monkeypatch):
     tokenize, answers = Prompts.text, []
 
-    def ask_meanwhile(self, text, *settings):
+    def ask_meanwhile(self, text, *settings, **named):
         if len(text) > 10_000:
             with pytest.raises(RuntimeError, match="no running event loop"):
                 asyncio.get_running_loop()
             answers.append(choice(tiny, prompt="a", max_tokens=1, **forced(CAT))["text"])
-        return tokenize(self, text, *settings)
+        return tokenize(self, text, *settings, **named)
 
     monkeypatch.setattr(Prompts, "text", ask_meanwhile)
     assert refusal(tiny, prompt=" cat" * 10_000)["code"] == "context_length_exceeded"
