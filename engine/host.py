@@ -28,7 +28,7 @@ def free_memory(own_limit: int | None = None) -> int:
     held = process.rss - getattr(process, "shared", 0)  # Mapped files are page cache, which the kernel can drop.
     room = [int(psutil.virtual_memory().available), *([] if own_limit is None else [own_limit - held])]
     for group in _groups("memory"):
-        words = _read(group / "memory.stat")
+        words = _read(group / "memory.stat").split()
         stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
         # Past memory.high a process is throttled to a crawl.
         limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
@@ -43,7 +43,7 @@ def free_memory(own_limit: int | None = None) -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of all above it. In a container, only the topmost may exist."""
-    for line in _read(MEMBERSHIP, "\n"):
+    for line in _read(MEMBERSHIP).splitlines() or ["0::/", f"1:{controller}:/"]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             root = CGROUPS / controller if controllers else CGROUPS  # v1 has a tree for each controller.
@@ -53,11 +53,11 @@ def _groups(controller: str) -> Iterator[Path]:
 
 def _numbers(group: Path, *names: str) -> list[int]:
     """The numbers in a group's control files. "max" and -1 stand for no limit, and are left out."""
-    return [int(word) for name in names for word in _read(group / name) if word.isdigit()]
+    return [int(word) for name in names for word in _read(group / name).split() if word.isdigit()]
 
 
-def _read(path: Path, separator: str | None = None) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return path.read_text().strip().split(separator)
+        return path.read_text()
     except OSError:
-        return []
+        return ""

@@ -3,7 +3,9 @@
 Collections are copied, so that their owner cannot change them under a running sequence.
 """
 
+import math
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,6 +21,8 @@ def refusal(name: str, wanted: str, value: object) -> InvalidRequest:
 
 def integer(name: str, value: Any) -> int:
     with suppress(*_UNCONVERTIBLE):
+        if value == math.inf:  # As in max_tokens=math.inf.
+            return sys.maxsize
         if int(value) == value:  # Neither "1" nor 1.5.
             return int(value)
     raise refusal(name, "an integer", value)

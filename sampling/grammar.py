@@ -30,7 +30,9 @@ _JSON_OPTIONS = {
 _TOP = '%llguidance {"no_forcing": true}\nstart: @output'
 # Strings, comments and regexes come first, since a name inside one is text.
 _LARK_TOKEN_NAME = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//).*|/(?:\\.|[^/\\])++/|(<[^<>\s]+>)')
-_LIMITS = LLParserLimits(verbose_errors=False)
+MAX_LEXER_STATES = 250_000
+# llguidance's own limits suit long lexemes. Where GBNF is matched by characters, a mask parses every token's.
+_ITEMS_PER_TOKEN, _ITEMS_IN_A_ROW = 32, 32_768
 
 
 def json_part(schema: Mapping[str, Any]) -> GrammarPart:
@@ -61,10 +63,16 @@ class GrammarCompiler:
         special_ids = [at for at, token in added.items() if token.special] + endings
         tokens = _Tokens(backend, bytes_of, special_ids, endings[0])
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=endings)
+        self._limits = LLParserLimits(
+            max_items_in_row=_ITEMS_IN_A_ROW,
+            step_max_items=max(_ITEMS_PER_TOKEN * len(bytes_of), LLParserLimits().step_max_items),
+            max_lexer_states=MAX_LEXER_STATES,
+            verbose_errors=False,
+        )
 
     def compile(self, source: str) -> CompiledGrammar:
         """Raises InvalidRequest for a grammar that is broken or cannot be enforced. It releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, self._with_token_ids(source), log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, self._with_token_ids(source), log_level=0, limits=self._limits)
         # The first mask finds a grammar that matches nothing, and every copy inherits the lexer states that it builds.
         matcher.compute_bitmask()
         if matcher.is_error():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -87,9 +87,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         # A wrong type would otherwise fail inside a step, and take the other requests with it.
-        for name, (convert, optional) in _CONVERSIONS.items():
-            if (value := getattr(self, name)) is not None or not optional:
-                object.__setattr__(self, name, convert(name, value))
+        for name, (convert, for_none) in _CONVERSIONS.items():
+            value = for_none if (given := getattr(self, name)) is None else given
+            object.__setattr__(self, name, None if value is None else convert(name, value))
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -155,9 +155,12 @@ _CONVERSION_BY_TYPE: dict[str, Callable[[str, Any], object]] = {
     "LogprobsMode": _mode,
     "Grammar": _grammar,
 }
-# Each field's conversion, and whether it may be None.
+# Each field's conversion, and what None stands for: the default, unless None is a value of its own.
 _CONVERSIONS = {
-    each.name: (_CONVERSION_BY_TYPE[str(each.type).removesuffix(" | None")], str(each.type).endswith(" | None"))
+    each.name: (
+        _CONVERSION_BY_TYPE[str(each.type).removesuffix(" | None")],
+        None if str(each.type).endswith(" | None") else {} if each.default is MISSING else each.default,
+    )
     for each in fields(SamplingParams)
 }
 _RANGES: dict[str, tuple[float, float]] = {

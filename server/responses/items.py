@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from trueodds.server.wire.base import WireModel
+from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 from trueodds.server.wire.messages import joined_parts
 
 Json = dict[str, Any]
@@ -20,6 +21,8 @@ class _Item(WireModel):
 
 
 class MessageItem(_Item):
+    foreign = FOREIGN_MESSAGE_FIELDS
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Text

@@ -10,8 +10,8 @@ _RULE = re.compile(rf"{_GAP}([\w-]+)[ \t]*::=")
 _TOKEN = re.compile(
     rf"""{_GAP}(?P<token>
         "(?P<text>(?:\\.|[^"\\])*+)"
-      | \[(?P<negated>\^?+)(?P<ranges>(?:\\.|[^\]\\])++)\]
-      | \{{\s*(?P<least>[0-9]+)\s*(?:(?P<comma>,)\s*(?P<most>[0-9]*)\s*)?\}}
+      | \[(?P<negated>\^?+)(?P<ranges>(?:\\.|[^\]\\])*+)\]
+      | \{{{_GAP}(?P<least>[0-9]+){_GAP}(?:(?P<comma>,){_GAP}(?P<most>[0-9]*){_GAP})?\}}
       | (?P<name>[\w-]+)(?P<defines>[ \t]*::=)?
       | .?
     )""",
@@ -33,6 +33,7 @@ class Symbol:
     least: int = 1
     most: int | None = 1
     characters: str = ""
+    named: bool = False  # A rule, whose one part is its body.
 
 
 def is_gbnf(text: str) -> bool:
@@ -115,7 +116,8 @@ class _Reader:
         return group
 
     def _spell(self, text: str) -> Symbol:
-        codes = map(self._code, re.findall(_CHARACTER, text, re.DOTALL))
+        spelled = "".join(chr(self._code(each)) for each in re.findall(_CHARACTER, text, re.DOTALL))
+        codes = map(ord, spelled.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass"))  # Joins pairs.
         parts = [self._class(((code, code),)) for code in codes]
         return parts[0] if len(parts) == 1 else Symbol(parts)
 
@@ -134,7 +136,7 @@ class _Reader:
         return ord(_ESCAPES[character[1]] if len(character) == 2 else character)
 
     def _rule(self, name: str) -> Symbol:
-        return self._rules.setdefault(name, Symbol())
+        return self._rules.setdefault(name, Symbol(named=True))
 
     def _take(self) -> re.Match[str]:
         taken, self._next = self._next, next(self._tokens, self._next)

@@ -45,7 +45,9 @@ class Grammars:
             self.added_ids = self._compiler.added_ids
         except ValueError as error:  # The model still serves every request that needs no grammar.
             self._compiler = f"this model cannot follow a grammar, as {error}"
-        self._threads = ThreadPoolExecutor(WORKERS, "grammar")
+        # Apart, so that a grammar which has had its trial never waits for another's.
+        self._trying = ThreadPoolExecutor(WORKERS, "grammar-trial")
+        self._compiling = ThreadPoolExecutor(4 * WORKERS, "grammar")
         self._trials = [Trial(limits.max_grammar_seconds) for _ in range(WORKERS)]
         self._idle: LifoQueue[Trial] = LifoQueue()  # Last in, first out: a quiet server starts only one process.
         for trial in self._trials:
@@ -59,20 +61,23 @@ class Grammars:
         try:
             if isinstance(self._compiler, str):
                 raise Refused(self._compiler)
-            return await asyncio.wrap_future(self._submit(self._compiler.compile, await self._tried(source)))
+            return await asyncio.wrap_future(
+                _submit(self._compiling, self._compiler.compile, await self._tried(source))
+            )
         except (Refused, InvalidRequest) as error:
             cause = str(error).strip()
             cause = next((text.format(cause) for sign, text in _KEYWORD_CAUSES.items() if sign in cause), cause)
             raise InvalidRequest(f"{param} cannot be enforced: {cause}.", param, "invalid_grammar") from None
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._trying.shutdown(cancel_futures=True)
+        self._compiling.shutdown(cancel_futures=True)
         for trial in self._trials:
             trial.close()
 
     async def _tried(self, source: str) -> str:
         """As `Trial.run`, once for each source."""
-        trial = self._cache.pop(source, None) or self._submit(self._try, source)
+        trial = self._cache.pop(source, None) or _submit(self._trying, self._try, source)
         self._cache[source] = trial
         while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_SOURCE_BYTES:
             self._cache.popitem(last=False)
@@ -86,14 +91,6 @@ class Grammars:
             raise Refused(*verdict.args)  # A new one, or each request would add to the kept one's traceback.
         return verdict
 
-    def _submit(self, work: Callable[[str], Result], source: str) -> Future[Result]:
-        # A pool starts its threads in `submit`. With more stack than the trial's, what passed there is safe here.
-        usual = threading.stack_size(4 * STACK_BYTES)
-        try:
-            return self._threads.submit(work, source)
-        finally:
-            threading.stack_size(usual)
-
     def _try(self, source: str) -> str | Refused:
         trial = self._idle.get()
         try:
@@ -104,3 +101,12 @@ class Grammars:
             return refusal
         finally:
             self._idle.put(trial)
+
+
+def _submit(threads: ThreadPoolExecutor, work: Callable[[str], Result], source: str) -> Future[Result]:
+    # A pool starts its threads in `submit`. With more stack than the trial's, what passed there is safe here.
+    usual = threading.stack_size(4 * STACK_BYTES)
+    try:
+        return threads.submit(work, source)
+    finally:
+        threading.stack_size(usual)

@@ -12,6 +12,7 @@ from itertools import groupby
 from llguidance import LLMatcher, LLTokenizer
 
 from trueodds.server.structured.gbnf import Symbol
+from trueodds.server.structured.loops import gather_runs, loop_tail_recursion
 
 
 def to_lark(root: Symbol) -> str:
@@ -26,7 +27,7 @@ class _Grammar:
 
     def __init__(self, root: Symbol) -> None:
         self._root = root
-        self._join_neighbours()
+        self._rewrite()
         self._numbers = {symbol: number for number, symbol in enumerate(_below(root))}
         self._regular = _regular(root)
         self.lexemes = set(self._regular)  # Those that are one lexeme wherever a rule names them.
@@ -54,6 +55,15 @@ class _Grammar:
             return matcher.validate_tokens(list(label)) == len(label) or matcher.is_error()
 
         return {each for each in long if can_match(b"%d;" % self._numbers[each])}
+
+    def _rewrite(self) -> None:
+        for rule in _below(self._root):
+            if rule.named:
+                loop_tail_recursion(rule)
+        regular = _regular(self._root)
+        for symbol in _below(self._root):
+            gather_runs(symbol, regular)
+        self._join_neighbours()
 
     def _join_neighbours(self) -> None:
         """Makes `quote text quote` one lexeme in a recursive rule too: alone, `text` would read on past most ends."""

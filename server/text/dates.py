@@ -11,7 +11,7 @@ STRFTIME_MACRO = (
     "{% set date.text = date.text.replace(code, strftime_codes[code]) %}"
     "{% endfor %}{{ date.text }}{% endfor %}{% endmacro %}\n"
 )
-_CODES = [f"%{padding}{letter}" for padding in ("", "-", "_", "0", "^") for letter in string.ascii_letters]
+_CODES = [f"%{padding}{letter}" for padding in ("", *"-_0^#EO") for letter in string.ascii_letters]
 
 
 def parse_date(text: str) -> datetime:

@@ -40,8 +40,8 @@ class Default:
     value: Any
 
 
-def _same_as(ours: str) -> Translation:
-    return lambda value, body: {ours: value}
+def _same_as(ours: str, *neutral: object) -> Translation:
+    return lambda value, body: {} if value in neutral else {ours: value}
 
 
 def _refused(advice: str, *neutral: object, unless: Callable[[Any, Body], bool] | None = None) -> Translation:
@@ -68,7 +68,14 @@ def _no_penalty(value: Any, body: Body) -> bool:
 
 
 def _length(value: Any, body: Body) -> Body:
-    return {"max_tokens": Default(_TO_THE_CONTEXT_S_END) if value in (-1, -2) else value}
+    if value in (-1, -2):
+        return {"max_tokens": Default(_TO_THE_CONTEXT_S_END)}
+    return {"max_completion_tokens" if "max_completion_tokens" in body else "max_tokens": value}
+
+
+def _do_sample(value: Any, body: Body) -> Body:
+    """Scoring draws nothing, so its temperature stays."""
+    return {} if "continuations" in body else _switch({}, {"temperature": 0})(value, body)
 
 
 def _alternatives(value: Any, body: Body) -> Body:
@@ -91,8 +98,10 @@ def _think(value: Any, body: Body) -> Body:
 
 
 def _reasoning(value: Any, body: Body) -> Body:
-    if isinstance(value, dict) and value.keys() <= {"effort"}:
-        return {"reasoning_effort": value["effort"]} if value.get("effort") else {}
+    if isinstance(value, dict):
+        given = {name: it for name, it in value.items() if it is not None and (name, it) != ("exclude", False)}
+        if given.keys() <= {"effort"}:
+            return {"reasoning_effort": given["effort"]} if given else {}
     raise Unhonoured("use reasoning_effort, or enable_thinking in chat_template_kwargs")
 
 
@@ -117,7 +126,8 @@ def _answer(kind: str) -> Translation:
         if kind == "json" and isinstance(value, str):
             with suppress(ValueError):  # The field of ours names the fault.
                 value = from_json(value, allow_inf_nan=False)
-        match body.get("response_format"):
+        text = body.get("text")
+        match text.get("format") if isinstance(text, dict) else body.get("response_format"):
             case {"json_schema": {"schema": schema}} | {"schema": schema} if kind == "json" and schema == value:
                 return {}
             case {"type": "json_object" | "json_schema"} if kind == "json_object":
@@ -155,24 +165,23 @@ def _each(translation: Translation, names: str) -> dict[str, Translation]:
 
 FOREIGN_FIELDS: Mapping[str, Translation] = {
     # Other spellings of what is here.
-    "max_new_tokens": _same_as("max_tokens"),
-    **_each(_length, "n_predict num_predict"),
-    "min_new_tokens": _same_as("min_tokens"),
-    **_each(_same_as("n"), "n_cmpl num_return_sequences"),
-    **_each(_same_as("stop"), "stop_sequences stop_strings"),
-    "no_stop_trim": _same_as("include_stop_str_in_output"),
+    **_each(_length, "max_new_tokens n_predict num_predict"),
+    "min_new_tokens": _same_as("min_tokens", 0),
+    **_each(_same_as("n", 1), "n_cmpl num_return_sequences"),
+    **_each(_same_as("stop", []), "stop_sequences stop_strings"),
+    "no_stop_trim": _same_as("include_stop_str_in_output", False),
     "sampling_seed": _same_as("seed"),
-    "repeat_penalty": _same_as("repetition_penalty"),
-    "do_sample": _switch({}, {"temperature": 0}),
+    "repeat_penalty": _same_as("repetition_penalty", 1),
+    "do_sample": _do_sample,
     "dry_multiplier": _processor("dry", "multiplier", "base", "allowed_length", "penalty_last_n", "sequence_breakers"),
     "top_n_sigma": _processor("top_n_sigma", "n"),
     "xtc_probability": _processor("xtc", "probability", "threshold"),
     **_each(_alternatives, "n_probs top_n_tokens top_logprobs_num"),
-    "return_logprob": _switch({"logprobs": Default(True)}, {}),
+    "return_logprob": _switch({"logprobs": Default(True), "include": Default(["message.output_text.logprobs"])}, {}),
     "token_ids_logprob": _same_as("logprob_token_ids"),
     "post_sampling_probs": _switch({"logprobs_mode": "processed_logprobs"}, {"logprobs_mode": "raw_logprobs"}),
     **_each(_switch({"return_token_ids": True}, {}), "return_tokens return_prompt_token_ids"),
-    "return_full_text": _same_as("echo"),
+    "return_full_text": _same_as("echo", False),
     "extra_key": _same_as("cache_salt"),
     **_each(_think, "think enable_thinking"),
     "reasoning": _reasoning,
@@ -234,6 +243,7 @@ FOREIGN_FIELDS: Mapping[str, Translation] = {
     "response_fields": _refused("a reply always has OpenAI's shape", []),
     **_each(_refused("use logprobs, with logprobs_mode", False), "details output_scores output_logits"),
     "decoder_input_details": _refused("use prompt_logprobs", False),
+    "logprob_start_len": _refused("use prompt_logprobs", -1),
     "return_sampling_mask": _refused("use logprobs: -1, where a removed token has -9999", False),
     **_each(_refused(_INTERNALS, False), "output_attentions output_hidden_states return_hidden_states"),
     **_each(_refused(_INTERNALS, False), "return_routed_experts return_meta_info"),

@@ -33,7 +33,7 @@ class ResponseFormat(WireModel):
     def _with_a_bare_schema(cls, given: Any) -> Any:
         """llama.cpp and SGLang take it as `schema`, and TGI as `value`."""
         match given:
-            case {"schema": dict(schema), **rest} | {"value": dict(schema), **rest} if schema:
+            case {"schema": schema, **rest} | {"value": schema, **rest} if schema:
                 if rest.get("type") in ("json_object", "json_schema") and rest.get("json_schema") is None:
                     return rest | {"type": "json_schema", "json_schema": {"schema": schema}}
         return given

@@ -26,7 +26,7 @@ def cgroups(tmp_path, monkeypatch):
     def write(membership, files):
         for name, text in {**files, "membership": membership}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(f"{text}\n")
+            (tmp_path / name).write_text(str(text))
 
     return write
 
@@ -58,6 +58,8 @@ def cgroups(tmp_path, monkeypatch):
             },
             4,
         ),
+        ("", {"memory.max": 8 * GIB}, 7),
+        ("", {"memory/memory.limit_in_bytes": 8 * GIB}, 7),
         # In a container, its own group is mounted as the root.
         (V1, {"memory/memory.limit_in_bytes": 8 * GIB}, 7),
         (V1, {"memory/memory.stat": f"hierarchical_memory_limit {8 * GIB}"}, 7),

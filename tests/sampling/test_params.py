@@ -58,6 +58,12 @@ def test_numpy_s_and_torch_s_values_are_plain_ones(engine):
     assert engine.generate(torch.tensor([[5, 6]]), plain) == engine.generate([[5, 6]], plain)
 
 
+def test_none_is_the_default_and_infinity_no_limit(engine):
+    assert SamplingParams(**dict.fromkeys(NAMES)) == SamplingParams(max_tokens=None)
+    [reply] = engine.generate([[5]], SamplingParams(max_tokens=math.inf, ignore_eos=True))
+    assert len(reply.token_ids) == 15
+
+
 def test_a_list_that_changes_later_changes_nothing():
     ids = [3]
     params = SamplingParams(allowed_token_ids=ids)

@@ -88,7 +88,7 @@ ONE_ROUTE = [
         SHOWN,
     ),
     (CHAT, {"think": "low"}, {"reasoning_effort": "low"}, SHOWN),
-    (CHAT, {"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}, SHOWN),
+    (CHAT, {"reasoning": {"effort": "low", "exclude": False}}, {"reasoning_effort": "low"}, SHOWN),
     (
         CHAT,
         {"messages": [{**HI[0], "thinking": "x", "tool_name": "y"}]},
@@ -96,6 +96,7 @@ ONE_ROUTE = [
         SHOWN,
     ),
     (RESPONSES, {"max_new_tokens": 3}, {"max_output_tokens": 3}, {}),
+    (RESPONSES, {"return_logprob": True}, {"include": ["message.output_text.logprobs"]}, {}),
     (RESPONSES, {"n_probs": 2}, {"top_logprobs": 2}, {}),
     (RESPONSES, {"json_schema": SCHEMA}, structured(json=SCHEMA), {}),
     (LOGPROBS, {"n_probs": 2}, {"top_logprobs": 2}, {}),
@@ -148,6 +149,20 @@ def test_neutral_values_and_the_settings_of_samplers_that_are_off_change_nothing
     assert output(tiny, route, UNTOUCHED) == output(tiny, route, {})
 
 
+@pytest.mark.parametrize(
+    ("route", "ours", "theirs"),
+    [
+        (COMPLETIONS, {"echo": True, "stop": "a"}, {"return_full_text": False, "stop_sequences": []}),
+        (CHAT, {"include_stop_str_in_output": True, "n": 2}, {"no_stop_trim": False, "num_return_sequences": 1}),
+        (CHAT, {"repetition_penalty": 1.2, "max_tokens": 2}, {"repeat_penalty": 1, "n_predict": -1}),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        (LOGPROBS, {"temperature": 0.5}, {"do_sample": False}),
+    ],
+)
+def test_a_value_that_adds_nothing_does_not_contradict_ours(tiny, route, ours, theirs):
+    assert output(tiny, route, ours | theirs) == output(tiny, route, ours)
+
+
 def test_no_listed_field_takes_a_strange_value_in_silence(tiny):
     settings = {name for name, read in FOREIGN_FIELDS.items() if read is FOREIGN_FIELDS["mirostat_tau"]}
     for name in [*FOREIGN_FIELDS.keys() - settings, *WRAPPERS]:
@@ -162,6 +177,8 @@ REFUSED = [
     (COMPLETIONS, {"repeat_last_n": 64, "repeat_penalty": 1.1}, "repeat_last_n", "the whole sequence"),
     (COMPLETIONS, {"options": {"mirostat": 1}}, "mirostat", "use top_k"),
     (COMPLETIONS, {"max_tokens": 2, "n_predict": 3}, "n_predict", "gives max_tokens another value"),
+    (CHAT, {"max_completion_tokens": 2, "max_new_tokens": 3}, "max_new_tokens", "gives max_completion_tokens another"),
+    (RESPONSES, {"input": [{**HI[0], "images": ["abc"]}]}, "images", "only text"),
     (COMPLETIONS, {"top_k": 2, "extra_body": {"top_k": 3}}, "top_k", "another value"),
     (COMPLETIONS, {"temperature": 0.7, "do_sample": False}, "do_sample", "gives temperature another value"),
     (COMPLETIONS, {"regex": "a", **SHAPED}, "regex", "response_format asks for another"),

@@ -7,6 +7,8 @@ from itertools import product
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from tests.server.wire import choice
+from tests.structured.serving import says
 from trueodds.server.structured.gbnf import read_gbnf
 from trueodds.server.structured.lexemes import to_lark
 
@@ -103,6 +105,7 @@ def test_a_random_grammar_accepts_its_own_texts_and_no_others(seed):
         (r"root ::= [\x00-\uFFFF] [^\uD800-\uDFFF]", ["日🦊"], ["🦊🦊"]),
         ('root ::= a-b aB a_b # "d"\na-b ::= "a"\naB ::= "b"\na_b ::=\n  "#" |\n  (\n"c"\n)', ["ab#", "abc"], ["abd"]),
         ('root ::= "ab"{ 2 , }? |', ["", "abab", "ababab"], ["ab", "abb"]),
+        ('root ::= [^]{2, # and\n 3} "\\uD83E\\uDD8A"', ["a]🦊"], ["a🦊"]),
         ('root ::= "a\nb"', ["a\nb"], ["ab"]),
     ],
 )
@@ -110,14 +113,38 @@ def test_it_is_read_as_llama_cpp_reads_it(gbnf, good, bad):
     assert accepted(gbnf, good + bad) == good
 
 
-@pytest.mark.parametrize("gap", [r"gap ::= [ \n]{0,8}", r"gap ::= ([ \n] gap)?"])
-def test_a_json_string_stays_one_lexeme(gap):
-    """By characters, each mask inside a string would take milliseconds."""
-    good = '{"a": [1, {"b\\"": null}] , "": "{ x"}'
-    assert accepted(JSON + gap, [good, '{"a": 1,}']) == [good]
-    lark = to_lark(read_gbnf(JSON + gap))
+@pytest.mark.parametrize(
+    ("gbnf", "text"),
+    [
+        (JSON + r"gap ::= [ \n]{0,8}", '{"a": [1, {"b\\"": null}] , "": "{ x"}'),
+        (JSON + r"gap ::= ([ \n] gap)?", '{"a": [1, {"b\\"": null}] , "": "{ x"}'),
+        ('root ::= (text | "(" root ")")*\ntext ::= [^()]+', "a (b (c)) d"),
+        ('root ::= item+\nitem ::= [^*]{1,100} | bold\nbold ::= "**" root "**"', "a **b** c"),
+        ("root ::= text root?\ntext ::= [^.]+", "a b"),
+        ('root ::= "<" [a-z]+ ">" ([^<]+ | root)* "</" [a-z]+ ">"', "<p>a <b>c</b> > d</p>"),
+    ],
+)
+def test_free_text_stays_inside_a_lexeme(gbnf, text):
+    """By characters, each mask there would take milliseconds."""
+    assert accepted(gbnf, [text]) == [text]
+    lark = to_lark(read_gbnf(gbnf))
     [free_text] = re.findall(r"^(\w+): /\[\^", lark, re.MULTILINE)
     assert not re.search(rf"^r\d+:.*\b{free_text}\b", lark, re.MULTILINE)
+
+
+WORDS = " | ".join(f'"{"".join(letters)}"' for letters in product("abcdefgh", repeat=4))
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "text"),
+    [
+        ('root ::= (text ("(" root ")")?)*\ntext ::= [^()]+', "Some words, and more (with an aside)"),
+        (f'root ::= word root "!" | "."\nword ::= "a" | {WORDS}', "aabcd.!!"),
+    ],
+    ids=["free text", "many words"],
+)
+def test_what_is_matched_by_characters_fits_the_limits_on_a_real_vocabulary(http, gbnf, text):
+    assert choice(http, prompt="Say:", max_tokens=20, grammar=gbnf, **says(text))["text"] == text
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import asyncio
 import random
+import threading
 
 import pytest
-from llguidance import LLParserLimits
 
 from tests.structured.vocabulary import ADDED, ENDINGS, PADDING, SPECIAL, allowed, described, matches, small_tokenizer
 from trueodds.sampling import grammar as grammar_module
@@ -112,15 +112,35 @@ def test_an_ordinary_added_token_is_text_and_can_still_be_named(grammars, option
     assert [text for text in good + bad if matches(grammar, TOKENIZER, text)] == good
 
 
-def test_a_request_has_a_lexer_budget_of_its_own(grammars, monkeypatch):
+def test_a_request_has_a_lexer_budget_of_its_own(monkeypatch):
     """This regex needs a new lexer state for nearly every text."""
-    monkeypatch.setattr(grammar_module, "_LIMITS", LLParserLimits(max_lexer_states=400))
+    monkeypatch.setattr(grammar_module, "MAX_LEXER_STATES", 400)
+    grammars = Grammars(*described(TOKENIZER), ENDINGS, Limits())
     source = random.Random(0)
     witness, greedy = (compiled(grammars, regex="[ab]*a[ab]{19}") for _ in range(2))
     with pytest.raises(SteeringFault):
         matches(greedy, TOKENIZER, "".join(source.choices("ab", k=2000)))
     for grammar in (witness, compiled(grammars, regex="[ab]*a[ab]{19}")):
         assert matches(grammar, TOKENIZER, "a" + "".join(source.choices("ab", k=19)))
+    grammars.close()
+
+
+def test_a_grammar_that_has_had_its_trial_waits_for_no_other(grammars, monkeypatch):
+    known, released = grammar_source([json_part({"const": "known"})]), threading.Event()
+
+    async def ask():
+        await grammars.compile(known, "tools")
+        monkeypatch.setattr(Trial, "run", lambda self, source: released.wait() and source)
+        sources = [grammar_source([json_part({"const": count})]) for count in range(grammars_module.WORKERS)]
+        slow = asyncio.gather(*(grammars.compile(source, "tools") for source in sources))
+        await asyncio.sleep(0)
+        try:
+            return await asyncio.wait_for(grammars.compile(known, "tools"), 60)
+        finally:
+            released.set()
+            await slow
+
+    assert matches(asyncio.run(ask()), TOKENIZER, '"known"')
 
 
 def test_a_token_outside_the_grammar_faults_that_sequence_alone(grammars):
