@@ -29,6 +29,7 @@ class _Grammar:
         self._root = root
         self._rewrite()
         self._numbers = {symbol: number for number, symbol in enumerate(_below(root))}
+        self._characters = [symbol for symbol in self._numbers if symbol.characters]
         self._regular = _regular(root)
         self.lexemes = set(self._regular)  # Those that are one lexeme wherever a rule names them.
         self._nullable = _fixed_point(root, _is_nullable)
@@ -104,7 +105,8 @@ class _Grammar:
                 after = self._first[part] | (after if self._nullable[part] else 0)
 
     def _any_of(self, characters: int) -> str:
-        return f"({' | '.join(f'T{at}' for at, bit in enumerate(reversed(bin(characters))) if bit == '1')})"
+        names = (self._terminal(each) for each in self._characters if characters & self._first[each])
+        return f"({' | '.join(names)})"
 
     def _terminals(self) -> str:
         return "\n".join(f"{self._terminal(each)}: {_expansion(each, self._terminal)}" for each in self._regular)

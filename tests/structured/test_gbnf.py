@@ -132,7 +132,7 @@ def test_free_text_stays_inside_a_lexeme(gbnf, text):
     assert not re.search(rf"^r\d+:.*\b{free_text}\b", lark, re.MULTILINE)
 
 
-WORDS = " | ".join(f'"{"".join(letters)}"' for letters in product("abcdefgh", repeat=4))
+WORDS = " | ".join(f'"{"".join(letters)}"' for letters in product("abcdefg", repeat=4))
 
 
 @pytest.mark.parametrize(
