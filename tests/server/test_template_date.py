@@ -1,14 +1,20 @@
 """A chat template that calls `strftime_now`."""
 
+import gc
+import logging
 import time
 from datetime import UTC, datetime
 
 import pytest
+from fastapi.testclient import TestClient
 
-from tests.production.process import serve
 from tests.server.pieces import sentencepiece
 from tests.server.wire import HI, refusal
 from trueodds.engine import StartupError
+from trueodds.server.flag_sources import flags_from
+from trueodds.server.flags import ServeFlags
+from trueodds.server.launch import load_app
+from trueodds.server.metrics import Metrics
 from trueodds.server.text.prompts import Prompts
 
 TEMPLATE = "{{ strftime_now('%Y-%m-%d %H%z') }}"
@@ -50,20 +56,35 @@ def test_only_a_template_that_reads_the_clock_is_warned_of():
     assert Prompts(sentencepiece(template={"default": "{{ 1 }}", "tool_use": TEMPLATE}), 100).reads_the_clock
 
 
-def test_the_plan_warns_until_a_flag_pins_the_date_and_a_request_outranks_the_flag(tmp_path, tiny_folder):
+def started(folder, **flags):
+    """The application as the command loads it."""
+    small = {"device": "cpu", "threads": 1, "kv_cache_memory": "8MiB"}
+    return load_app(
+        flags_from(ServeFlags, {"model": folder, "chat_template": TEMPLATE, **small, **flags}), Metrics("m")
+    )
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "trueodds")
+    yield caplog
+    gc.unfreeze()  # Loading freezes all that the process holds.
+
+
+def test_the_plan_warns_of_it(tiny_folder, log):
+    started(tiny_folder)
+    assert "set --template-date" in log.text
+
+
+def test_a_flag_pins_the_date_and_a_request_outranks_the_flag(tiny_folder, log):
     def prompt(**template_kwargs):
         tokens = client.post("/tokenize", json={"messages": HI, "chat_template_kwargs": template_kwargs}).json()
         return client.post("/detokenize", json={"tokens": tokens["tokens"]}).json()["prompt"]
 
-    with serve(tmp_path, tiny_folder, "--chat-template", TEMPLATE) as server:
-        assert "set --template-date" in server.log
-    pinned = ["--chat-template", TEMPLATE, "--template-date", "2020-02-29"]
-    with serve(tmp_path, tiny_folder, *pinned) as server, server.client() as client:
-        assert "--template-date" not in server.log
-        assert (prompt(), prompt(template_date="1999-12-31T23:00+02:00")) == (
-            "2020-02-29 00+0000",
-            "1999-12-31 23+0200",
-        )
+    with TestClient(started(tiny_folder, template_date="2020-02-29")) as client:
+        assert "--template-date" not in log.text
+        assert prompt() == "2020-02-29 00+0000"
+        assert prompt(template_date="1999-12-31T23:00+02:00") == "1999-12-31 23+0200"
         for wrong in ("31/12/1999", 1999):
             error = refusal(client, messages=HI, chat_template_kwargs={"template_date": wrong})
             assert (error["param"], "such as 2026-01-31" in error["message"]) == ("chat_template_kwargs", True)
