@@ -22,8 +22,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/trueodds serve $(MODEL) $(ARGS)
 
+# Reordered by their number of tests, the slow compilations would come last and leave a core idle.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
