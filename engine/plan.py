@@ -74,7 +74,8 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
 def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
     if weight_bytes > (free := _free_bytes(config, device)):
         remedy = "a smaller model" + (" or --quantization int8" if device.type == "cpu" else "")
-        raise StartupError(f"The weights need {_size(weight_bytes)} and {_is_free(config, free)}: try {remedy}.")
+        room = _is_free(config, device, free)
+        raise StartupError(f"The weights need {_size(weight_bytes)} and {room}: try {remedy}.")
 
 
 def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> Plan:
@@ -124,7 +125,8 @@ def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_c
     free = _free_bytes(config, device)
     if config.kv_cache_memory is not None:
         if config.kv_cache_memory > free:
-            raise StartupError(f"--kv-cache-memory is {_size(config.kv_cache_memory)}, but {_is_free(config, free)}.")
+            room = _is_free(config, device, free)
+            raise StartupError(f"--kv-cache-memory is {_size(config.kv_cache_memory)}, but {room}.")
         return config.kv_cache_memory
     if device.type == "cpu":
         # The rest is for requests, replies and whatever else runs on the machine.
@@ -140,8 +142,9 @@ def _free_bytes(config: EngineConfig, device: torch.device) -> int:
     return max(0, min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)))
 
 
-def _is_free(config: EngineConfig, free: int) -> str:
-    share = f" in this replica's {_size(config.cpu_memory)} (--cpu-memory)" if config.cpu_memory else ""
+def _is_free(config: EngineConfig, device: torch.device, free: int) -> str:
+    limit = config.cpu_memory if device.type == "cpu" else None
+    share = f" in this replica's {_size(limit)} (--cpu-memory)" if limit else ""
     return f"{_size(free)} of memory is free{share}"
 
 

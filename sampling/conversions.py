@@ -66,7 +66,8 @@ def callables(name: str, value: Any) -> list[Any] | tuple[Any, ...]:
 def _items(name: str, value: Any, kind: str) -> Iterable[Any]:
     with suppress(TypeError):
         if not isinstance(value, str | Mapping):
-            return (item for item in value)
+            items: Iterable[Any] = iter(value)
+            return items
     raise refusal(name, f"a list of {kind}", value)
 
 
