@@ -11,8 +11,8 @@ from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode, SamplingParams
 from trueodds.sampling.results import TokenLogprobs
 
 if TYPE_CHECKING:
-    from trueodds.engine.core import Engine
-    from trueodds.engine.front import AsyncEngine
+    from trueodds.engine.async_engine import AsyncEngine
+    from trueodds.engine.engine import Engine
 
 __all__ = [
     "ALL_LOGPROBS",
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # These import torch, which takes seconds that `trueodds --help` should not.
-_ON_FIRST_USE = {"Engine": "trueodds.engine.core", "AsyncEngine": "trueodds.engine.front"}
+_ON_FIRST_USE = {"Engine": "trueodds.engine.engine", "AsyncEngine": "trueodds.engine.async_engine"}
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
 from trueodds.engine.events import FinishReason, TokenEvent
-from trueodds.engine.sequence import Sequence
+from trueodds.engine.scheduling.sequence import Sequence
 
 
 class Observer(Protocol):

@@ -1,8 +1,8 @@
 """The engine's step: schedule, launch, read, commit."""
 
 from trueodds.engine.runner import Launch, Runner
-from trueodds.engine.scheduler import Scheduler
-from trueodds.engine.sequence import Emitted
+from trueodds.engine.scheduling.scheduler import Scheduler
+from trueodds.engine.scheduling.sequence import Emitted
 
 
 class StepLoop:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trueodds.engine.backend import Backend
-from trueodds.engine.blocks import UNKNOWN, Score
+from trueodds.engine.memory_plan import MemoryPlan
 from trueodds.engine.models.protocol import Model
-from trueodds.engine.plan import Plan
-from trueodds.engine.sequence import Emitted
-from trueodds.engine.step import Chunk, Draw, StepPlan
+from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, Score
+from trueodds.engine.scheduling.schedule import Chunk, Draw, Schedule
+from trueodds.engine.scheduling.sequence import Emitted
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 from trueodds.ops.state import StateTable
@@ -38,13 +38,13 @@ class Round:
 class Launch:
     """A step that the device has been given."""
 
-    plan: StepPlan
+    plan: Schedule
     scores: list[tuple[list[Score], PendingSamples]]
     first_round: Round | None
 
 
 class Runner:
-    def __init__(self, model: Model, backend: Backend, plan: Plan, token_limit: int | None) -> None:
+    def __init__(self, model: Model, backend: Backend, plan: MemoryPlan, token_limit: int | None) -> None:
         self._model = model
         self._device = backend.kernels.device
         self._score_rows = plan.score_rows
@@ -59,7 +59,7 @@ class Runner:
         self._hidden = torch.empty(shape, dtype=backend.kernels.dtype, device=self._device)
 
     @torch.no_grad()
-    def launch(self, plan: StepPlan) -> Launch:
+    def launch(self, plan: Schedule) -> Launch:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Triton launches on the thread's card, and a new thread has the first.
         self._write_state(plan)
@@ -98,7 +98,7 @@ class Runner:
             current = self._draw(current.logits, met, depth + 1) if met else None
         return emitted
 
-    def _write_state(self, plan: StepPlan) -> None:
+    def _write_state(self, plan: Schedule) -> None:
         for row in plan.vacated_rows:
             self._model.forget(row)
         for sequence in plan.admitted:
@@ -121,9 +121,9 @@ class Runner:
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         spans = [Span(chunk.row, chunk.start, len(chunk.token_ids)) for chunk in chunks]
         batch = make_batch(token_ids, spans, [len(chunk.output_slots) for chunk in chunks], self._block_table.device)
-        if UNKNOWN in token_ids:
+        if PLACEHOLDER in token_ids:
             drawn = self._table.last_token.device.view(-1).index_select(0, batch.tokens.rows)
-            torch.where(batch.token_ids == UNKNOWN, drawn, batch.token_ids, out=batch.token_ids)
+            torch.where(batch.token_ids == PLACEHOLDER, drawn, batch.token_ids, out=batch.token_ids)
         slots = self._indices([slot for chunk in chunks for slot in chunk.output_slots])
         self._hidden.index_put_((slots,), self._model.forward(batch))
 

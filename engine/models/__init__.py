@@ -1,1 +1,1 @@
-"""Checkpoints, and the three ways to run one."""
+"""The three ways to run a checkpoint: tuned, general and unbatched."""

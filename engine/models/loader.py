@@ -2,10 +2,10 @@
 
 import torch
 
-from trueodds.engine.models.checkpoint import Checkpoint
-from trueodds.engine.models.failures import Unsupported, explained
-from trueodds.engine.models.packing import pack_decoder
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.models.protocol import Model
+from trueodds.engine.models.tuned.packing import pack_decoder
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 
@@ -22,6 +22,6 @@ def load_model(
             except Unsupported as error:
                 reason = str(error)
         # Imported here: transformers' modeling code takes seconds to load, and the tuned path needs none of it.
-        from trueodds.engine.models.fallback import load_through_transformers
+        from trueodds.engine.models.transformers.fallback import load_through_transformers
 
         return load_through_transformers(checkpoint, kernels, weight_dtype, max_model_len, reason)

@@ -50,7 +50,7 @@ class Tasks(NamedTuple):
     stride: int  # From one row of scratch to the next.
 
 
-def plan_tasks(attention: Attention) -> Tasks:
+def split_into_tasks(attention: Attention) -> Tasks:
     group, padded = attention.heads // attention.kv_heads, attention.head_dim + -attention.head_dim % ATTENTION_WIDTH
     return Tasks(max(1, _TASK_ROWS // group), group, _QUERY + padded, _QUERY + 2 * padded)
 

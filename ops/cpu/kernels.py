@@ -9,10 +9,10 @@ from torch import Tensor
 
 from trueodds.ops.batch import Spans
 from trueodds.ops.cpu import calls
-from trueodds.ops.cpu.attention import AttendCall, plan_tasks, run_attend
+from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
 from trueodds.ops.cpu.formats import CHUNK, FORMATS, PANEL, format_index
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
-from trueodds.ops.cpu.matmul import MatmulCall, plan_groups, run_matmul
+from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, split_into_groups
 from trueodds.ops.cpu.memory import Arena, reserve
 from trueodds.ops.cpu.norms import NormCall, norm_fields, run_norm
 from trueodds.ops.cpu.pool import UNLIMITED, CpuPool
@@ -96,7 +96,7 @@ class CpuKernels:
 
     def attend(self, queries: Tensor, attention: Attention, pool: CpuPool, layer: int, spans: Spans) -> Tensor:
         tokens, width = _shape(queries, attention.heads * attention.head_dim, len(spans.positions))
-        out, tasks = self._empty(tokens, width), plan_tasks(attention)
+        out, tasks = self._empty(tokens, width), split_into_tasks(attention)
         scratch = self._empty(self.workers.count * tasks.tokens * tasks.group, tasks.stride)
         rule = attention.scale, attention.soft_cap or 0.0, attention.window or UNLIMITED
         self._call(
@@ -130,7 +130,7 @@ class CpuKernels:
         cap: float | None,
     ) -> Tensor:
         tokens, _ = _shape(x, weight.inputs)
-        threads, (width, bands) = self.workers.count, plan_groups(weight)
+        threads, (width, bands) = self.workers.count, split_into_groups(weight)
         scratch, fused = self._empty(threads, width), norm_fields(norm, weight.inputs)
         call = MatmulCall(x, residual, out, scratch, threads, width, bands, cap or 0.0, fused, weight)
         self._call(run_matmul, tokens, call)

@@ -39,7 +39,7 @@ class MatmulCall(NamedTuple):
     weight: PackedWeight
 
 
-def plan_groups(weight: PackedWeight) -> tuple[int, int]:
+def split_into_groups(weight: PackedWeight) -> tuple[int, int]:
     """`scratch_width` and `group_bands`."""
     band = MATMUL_ROWS * weight.chunks * CHUNK
     bands = max(_FEWEST_BANDS, _CACHED_X_BYTES // (4 * band))

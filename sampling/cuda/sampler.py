@@ -11,9 +11,9 @@ from trueodds.ops.transfer import Download, upload
 from trueodds.sampling.bitmask import mask_words
 from trueodds.sampling.cuda.finish import finish
 from trueodds.sampling.cuda.layout import MAX_VOCAB_SIZE, NONE, TILE
-from trueodds.sampling.cuda.plan import Plan, plan_draws, plan_scores
 from trueodds.sampling.cuda.survey import SUMMARY_WORDS, survey
 from trueodds.sampling.cuda.views import write_views
+from trueodds.sampling.cuda.workload import Workload, workload_of_draws, workload_of_scores
 from trueodds.sampling.protocol import Draws, Hook, PendingSamples, Targets
 from trueodds.sampling.table import SamplingTable
 
@@ -29,17 +29,17 @@ class CudaSampler:
         self.table = table
 
     def sample(self, logits: Tensor, draws: Draws) -> PendingSamples:
-        return self._run(logits, plan_draws(self.table, draws), list(draws.hooks.values()))
+        return self._run(logits, workload_of_draws(self.table, draws), list(draws.hooks.values()))
 
     def score(self, logits: Tensor, targets: Targets) -> PendingSamples:
-        return self._run(logits, plan_scores(targets), [])
+        return self._run(logits, workload_of_scores(targets), [])
 
-    def _run(self, logits: Tensor, plan: Plan, hooks: Sequence[Hook]) -> PendingSamples:
+    def _run(self, logits: Tensor, work: Workload, hooks: Sequence[Hook]) -> PendingSamples:
         table, width, logits = self.table, self.table.vocab_size, logits.contiguous()
         groups, tiles = mask_words(width), -(-width // TILE)
-        arrays = [plan.views.view(np.int32), plan.jobs.view(np.int32), plan.extras]
+        arrays = [work.views.view(np.int32), work.jobs.view(np.int32), work.extras]
         if hooks:
-            arrays.append(_views_for_hooks(plan).view(np.int32))
+            arrays.append(_views_for_hooks(work).view(np.int32))
         views, jobs, extras, *hook_views = upload(logits.device, *arrays)
 
         # What a step lacks is never read. Another tensor of its type stands in, and the same binary serves.
@@ -51,21 +51,21 @@ class CudaSampler:
             write_views[len(hooks), tiles](logits, steered, *hook_views, *shared, **_OVER_TILES)
             hook_faults = torch.stack([hook(steered[slot]) for slot, hook in enumerate(hooks)])
 
-        summaries = logits.new_empty(len(plan.views), SUMMARY_WORDS.value)
-        group_keys = logits.new_empty(len(plan.views), groups, dtype=torch.int64)
+        summaries = logits.new_empty(len(work.views), SUMMARY_WORDS.value)
+        group_keys = logits.new_empty(len(work.views), groups, dtype=torch.int64)
         surveyed = (logits, steered, views, *shared, summaries, group_keys)
-        survey[len(plan.views), tiles](*surveyed, **_OVER_TILES)
+        survey[len(work.views), tiles](*surveyed, **_OVER_TILES)
 
-        scratch = group_keys.new_empty(plan.owned_views, width + groups)
-        results = jobs.new_empty(plan.result_words)
-        finish[(len(plan.jobs),)](*surveyed, jobs, hook_faults, scratch, table.last_token.device, results, **_OVER_JOBS)
+        scratch = group_keys.new_empty(work.owned_views, width + groups)
+        results = jobs.new_empty(work.result_words)
+        finish[(len(work.jobs),)](*surveyed, jobs, hook_faults, scratch, table.last_token.device, results, **_OVER_JOBS)
         download = Download(results)
-        return lambda: plan.read(download.wait())
+        return lambda: work.read(download.wait())
 
 
-def _views_for_hooks(plan: Plan) -> NDArray[np.void]:
+def _views_for_hooks(work: Workload) -> NDArray[np.void]:
     """The hooked draws' views as far as stage 4, in the hooks' order."""
-    views: NDArray[np.void] = plan.views[plan.views["hook"] != NONE.value]
+    views: NDArray[np.void] = work.views[work.views["hook"] != NONE.value]
     views = views[views["hook"].argsort()]
     views["hook"], views["divisor"] = NONE.value, 1
     return views

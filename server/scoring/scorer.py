@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from trueodds.engine import InvalidRequest, Overloaded, SamplingParams, TokenEvent, TokenLogprobs
-from trueodds.engine.blocks import common_length
+from trueodds.engine.scheduling.prefix_cache import common_length
 from trueodds.server.generation.choices import failure
 from trueodds.server.output.logprobs import finite
 from trueodds.server.service import Service

@@ -7,11 +7,11 @@ import torch
 
 from trueodds.engine.backend import Backend
 from trueodds.engine.loop import StepLoop
-from trueodds.engine.plan import Plan
+from trueodds.engine.memory_plan import MemoryPlan
 from trueodds.engine.runner import Runner
-from trueodds.engine.scheduler import Scheduler
-from trueodds.engine.sequence import Sequence
-from trueodds.engine.speculation import Drafter
+from trueodds.engine.scheduling.scheduler import Scheduler
+from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.engine.scheduling.speculation import Drafter
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.sampling.results import Sample, TokenLogprobs
@@ -91,7 +91,7 @@ class Rig:
         self.scheduler = Scheduler(blocks=blocks, rows=rows, token_budget=budget, share_prefixes=share, drafter=drafter)
         self.model = FakeModel()
         backend = Backend(ReferenceKernels(torch.device("cpu")), FakeSampler)
-        self.runner = Runner(self.model, backend, Plan(MAX_LEN, rows, budget, 5, blocks, speculate, ()), None)
+        self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, blocks, speculate, ()), None)
         self.loop = StepLoop(self.scheduler, self.runner, overlap=overlap)
         self.events = {}
 

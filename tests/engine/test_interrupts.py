@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.tiny import write_checkpoint
-from trueodds.engine import AsyncEngine, Engine, EngineConfig, SamplingParams, core
+from trueodds.engine import AsyncEngine, Engine, EngineConfig, SamplingParams, runner
 
-ENGINE = str(Path(core.__file__).parent)
+ENGINE = str(Path(runner.__file__).parent)
 PARAMS = SamplingParams(n=2, max_tokens=3, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
 
@@ -69,6 +69,6 @@ def test_an_engine_whose_thread_died_in_a_step_can_be_used_again(tiny_folder, mo
             return [event.finish_reason async for some in await front.submit([prompt(0)], PARAMS) for event in some]
 
     with monkeypatch.context() as patch:
-        patch.setattr(core.Runner, "launch", lambda *_: 1 / 0)
+        patch.setattr(runner.Runner, "launch", lambda *_: 1 / 0)
         assert asyncio.run(die()) == ["error", "error"]
     assert odds(engine, 0) == odds(load(tiny_folder), 0)

@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from trueodds.engine import Engine, EngineConfig, InvalidRequest, SamplingParams, StartupError, plan
+from trueodds.engine import Engine, EngineConfig, InvalidRequest, SamplingParams, StartupError, memory_plan
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_what_cannot_run_is_refused_in_one_line(tiny_folder, settings, words):
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(tiny_folder, monkeypatch):
-    monkeypatch.setattr(plan, "free_memory", lambda own_limit: 1000)
+    monkeypatch.setattr(memory_plan, "free_memory", lambda own_limit: 1000)
     with pytest.raises(StartupError, match="The weights need"):
         Engine(EngineConfig(tiny_folder, device="cpu"))
 

@@ -68,9 +68,9 @@ class Scheduling(RuleBasedStateMachine):
     def rows_and_blocks_add_up(self):
         scheduler = self.rig.scheduler
         assert sorted([sequence.row for sequence in scheduler.running] + scheduler.free_rows) == list(range(ROWS))
-        assert not any(sequence.trail.blocks for sequence in scheduler.waiting)
-        held = Counter(block for sequence in scheduler.running for block in sequence.trail.blocks)
-        assert all(block.holders == count for block, count in held.items())
+        assert not any(sequence.block_table.blocks for sequence in scheduler.waiting)
+        held = Counter(block for sequence in scheduler.running for block in sequence.block_table.blocks)
+        assert all(block.ref_count == count for block, count in held.items())
         assert len({block.id for block in held}) == len(held) == scheduler.stats().blocks_held
 
     def teardown(self):

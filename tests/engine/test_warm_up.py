@@ -5,11 +5,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from numba.core import event
 
-from trueodds.engine import Engine, EngineConfig, SamplingParams, core
+from trueodds.engine import Engine, EngineConfig, SamplingParams
+from trueodds.engine import engine as engine_module
 
 
 def compilations_after_the_start(folder):
-    core.stream_key = lambda seed, choice: (0, 0)  # All choices draw alike, as they now and then do by chance.
+    engine_module.stream_key = lambda seed, choice: (0, 0)  # All choices draw alike, as they now and then do by chance.
     engine = Engine(EngineConfig(folder, device="cpu", kv_cache_memory=2**22))
     requests = [
         SamplingParams(max_tokens=8, temperature=0),

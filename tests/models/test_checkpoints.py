@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.models.driving import PROMPTS, edit_json, model_path, run, serve, transformers_model, worst_error
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, write_checkpoint
 from trueodds.engine import SamplingParams, StartupError
-from trueodds.engine.models.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 OWN_CODE = """
 from pathlib import Path
@@ -201,5 +201,5 @@ def test_the_tuned_path_starts_without_transformers_modeling_code(folder):
         "Engine(EngineConfig(sys.argv[1], device='cpu', threads=1, kv_cache_memory=2**23)); print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", script, folder], check=True, capture_output=True).stdout.split()
-    assert b"trueodds.engine.models.decoder" in modules
+    assert b"trueodds.engine.models.tuned.decoder" in modules
     assert b"transformers.modeling_utils" not in modules

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from tests.models.driving import edit_json
 from tests.tiny import write_checkpoint
 from trueodds.engine import StartupError
-from trueodds.engine.models.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 COMMIT = "a" * 40
 ROUTE = re.compile(r"(?:/api/models)?/maker/(?P<model>\w+)/(?P<verb>\w+)/(?P<revision>\w+)/?(?P<file>[^?]*)")

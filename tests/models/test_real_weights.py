@@ -9,7 +9,7 @@ import torch
 
 from tests.models.driving import EVERYTHING, plan_line, run, serve, transformers_model, worst_error
 from tests.production import process
-from trueodds.engine.models.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 CHOSEN = os.environ.get("TRUEODDS_TEST_MODELS", "").split()
 TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, normalizers
 from tests.server.pieces import sentencepiece
 from tests.tiny import CHAT_TEMPLATE, write_checkpoint
 from trueodds.engine import StartupError
-from trueodds.engine.models.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 TEXT = "a cat The  dog"
 

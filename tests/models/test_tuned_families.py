@@ -8,8 +8,8 @@ from transformers import LlamaConfig
 
 from tests.models.driving import PROMPTS, edit_json, model_path, plan_line, run, serve, transformers_model, worst_error
 from tests.models.published import PUBLISHED, write_published
-from trueodds.engine.models.failures import Unsupported
-from trueodds.engine.models.families import FAMILIES, read_architecture
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.models.tuned.families import FAMILIES, read_architecture
 
 
 def assert_served(folder, path, tolerance=1e-4, **options):

@@ -60,7 +60,7 @@ def test_a_start_that_cannot_work_gets_one_line(refusal, model, flags, cause):
 
 
 def test_weights_that_do_not_fit_get_one_line(refusal, model, monkeypatch):
-    monkeypatch.setattr("trueodds.engine.plan.free_memory", lambda own_limit: 1000)
+    monkeypatch.setattr("trueodds.engine.memory_plan.free_memory", lambda own_limit: 1000)
     assert "The weights need" in refusal(model, "--device", "cpu")
 
 

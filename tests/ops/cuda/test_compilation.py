@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.aot import ARCHITECTURES, compile_launches
-from trueodds.engine.models.decoder import Decoder, Layer
+from trueodds.engine.models.tuned.decoder import Decoder, Layer
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.cuda.kernels import CudaKernels
 from trueodds.ops.protocol import Attention, Norm

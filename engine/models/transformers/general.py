@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trueodds.engine.models.failures import Unsupported
-from trueodds.engine.models.network import Network
-from trueodds.engine.models.probe import Probe
+from trueodds.engine.checkpoint.failures import Unsupported
 from trueodds.engine.models.protocol import ModelPath
+from trueodds.engine.models.transformers.network import Network
+from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
 from trueodds.ops.protocol import Attention, Kernels, Pool, Weight
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trueodds.engine.blocks import Score
-from trueodds.engine.sequence import Sequence
+from trueodds.engine.scheduling.prefix_cache import Score
+from trueodds.engine.scheduling.sequence import Sequence
 
 
 class Chunk(NamedTuple):
-    """Tokens to run through the model. An UNKNOWN one is the row's last draw, which is still on the device."""
+    """Tokens to run through the model. An PLACEHOLDER one is the row's last draw, which is still on the device."""
 
     row: int
     start: int
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 
 @dataclass
-class StepPlan:
+class Schedule:
     vacated_rows: list[int] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)

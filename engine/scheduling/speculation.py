@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
-from trueodds.engine.sequence import Sequence
+from trueodds.engine.scheduling.sequence import Sequence
 
 MAX_DRAFT = 11
 # By the length of the matched suffix, longest first: how often the token after the match comes next, until a sequence

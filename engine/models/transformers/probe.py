@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from trueodds.engine.models.failures import Unsupported
-from trueodds.engine.models.network import Network
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.models.transformers.network import Network
 from trueodds.ops.batch import Batch, Span, make_batch
 from trueodds.ops.paging import blocks_for
 

@@ -10,11 +10,11 @@ from operator import length_hint
 from queue import SimpleQueue
 from typing import Self
 
-from trueodds.engine.core import Engine, Params, Prompts, params_by_prompt
+from trueodds.engine.engine import Engine, Params, Prompts, params_by_prompt
 from trueodds.engine.errors import EngineStopped, Overloaded
 from trueodds.engine.events import EngineStats
 from trueodds.engine.generation import Generation, Observer
-from trueodds.engine.sequence import Emitted, Sequence
+from trueodds.engine.scheduling.sequence import Emitted, Sequence
 from trueodds.sampling.errors import InvalidRequest
 
 logger = logging.getLogger("trueodds.engine")

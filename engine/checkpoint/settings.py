@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.failures import explained
-from trueodds.engine.models.rotary import rope_settings
+from trueodds.engine.models.tuned.rotary import rope_settings
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "RewardModel", "MaskedLM")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

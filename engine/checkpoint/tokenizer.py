@@ -7,9 +7,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
 
+from trueodds.engine.checkpoint.failures import explained
+from trueodds.engine.checkpoint.settings import read_object
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.failures import explained
-from trueodds.engine.models.settings import read_object
 
 logger = logging.getLogger("trueodds.engine")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedConfig
 
-from trueodds.engine.models.failures import Unsupported
+from trueodds.engine.checkpoint.failures import Unsupported
 from trueodds.ops.protocol import Activation
 
 

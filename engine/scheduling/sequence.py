@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence as Items
 
-from trueodds.engine.blocks import Score, Trail
 from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.engine.scheduling.prefix_cache import BlockTable, Score
 from trueodds.sampling.errors import SteeringFault
 from trueodds.sampling.params import ALL_LOGPROBS, SamplingParams
 from trueodds.sampling.results import Sample, TokenLogprobs
@@ -39,7 +39,7 @@ class Sequence:
         self._stop_ids = stop_ids
 
         self.row = NO_ROW
-        self.trail = Trail(cache_salt)
+        self.block_table = BlockTable(cache_salt)
         self.scores: list[Score] = []
         self.in_flight = 0  # Steps that were planned to end in an event of this sequence, and are not read yet.
         self.reached = 0  # Prompt tokens computed or found so far; preemption does not set it back.

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trueodds.engine.models.failures import Unsupported
+from trueodds.engine.checkpoint.failures import Unsupported
 
 # "dynamic" changes only past max_position_embeddings, which is never served; "longrope" only past `rope_switch`.
 _SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")

@@ -12,8 +12,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.failures import explained
 
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueodds.engine.models.failures import Unsupported, one_line
-from trueodds.engine.models.network import Network
-from trueodds.engine.models.probe import Probe
+from trueodds.engine.checkpoint.failures import Unsupported, one_line
 from trueodds.engine.models.protocol import ModelPath
+from trueodds.engine.models.transformers.network import Network
+from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -6,13 +6,13 @@ from typing import get_args
 import torch
 
 from trueodds.engine.backend import Backend
-from trueodds.engine.blocks import RESERVED_BLOCKS
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import Device, DType, EngineConfig, Quantization
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
-from trueodds.engine.models.checkpoint import Checkpoint
 from trueodds.engine.models.protocol import Model
-from trueodds.engine.scheduler import MAX_CACHED_ALTERNATIVES
+from trueodds.engine.scheduling.prefix_cache import RESERVED_BLOCKS
+from trueodds.engine.scheduling.scheduler import MAX_CACHED_ALTERNATIVES
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 
 MIB, GIB = 2**20, 2**30
@@ -38,7 +38,7 @@ _GPU = _Defaults(sequences=256, batched_tokens=8192, score_rows=256, words_per_l
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -78,7 +78,7 @@ def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: 
         raise StartupError(f"The weights need {_size(weight_bytes)} and {room}: try {remedy}.")
 
 
-def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> Plan:
+def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> MemoryPlan:
     """Call it with the weights loaded, so that what is free is free for the cache."""
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
@@ -114,7 +114,7 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
         ("Speculation", "n-gram lookup" if speculation else "off"),
         ("Same bits", _same_bits(tuned, kernels.batch_invariant, config.exact or on_cpu)),
     )
-    return Plan(min(context, fits), sequences, tokens, defaults.score_rows, blocks, speculation, summary)
+    return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, blocks, speculation, summary)
 
 
 def describe_weights(parameters: int, kind: str, size: int) -> str:

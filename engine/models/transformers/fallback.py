@@ -2,15 +2,15 @@
 
 import torch
 
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.failures import Unsupported, one_line
 from trueodds.engine.host import free_memory
-from trueodds.engine.models.checkpoint import Checkpoint
-from trueodds.engine.models.failures import Unsupported, one_line
-from trueodds.engine.models.general import GeneralModel
-from trueodds.engine.models.network import Network, quiet_transformers
-from trueodds.engine.models.probe import Probe
 from trueodds.engine.models.protocol import Model
-from trueodds.engine.models.rotary import rope_switch
-from trueodds.engine.models.unbatched import UnbatchedModel
+from trueodds.engine.models.transformers.general import GeneralModel
+from trueodds.engine.models.transformers.network import Network, quiet_transformers
+from trueodds.engine.models.transformers.probe import Probe
+from trueodds.engine.models.transformers.unbatched import UnbatchedModel
+from trueodds.engine.models.tuned.rotary import rope_switch
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 

@@ -14,7 +14,7 @@ from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 from trueodds.sampling.results import Sample
 
 # Stands for a token that is still on the device, or only a draft. It matches nothing.
-UNKNOWN = -1
+PLACEHOLDER = -1
 # Padded batches write to block 0, so the pool never hands it out.
 RESERVED_BLOCKS = 1
 _TOKENS = attrgetter("tokens")
@@ -37,11 +37,11 @@ class Block:
     tokens: list[int] = field(default_factory=list)
     outputs: int = 0  # Bit i is set if the final hidden state of offset i is stored.
     scores: dict[int, Score] = field(default_factory=dict)  # By offset.
-    holders: int = 1
+    ref_count: int = 1
 
 
 @dataclass(eq=False, slots=True)
-class Trail:
+class BlockTable:
     """A sequence's way through the tree. Its first `length` tokens have KV once the planned steps have run."""
 
     salt: str
@@ -73,7 +73,7 @@ class Trail:
         return blocks_for(length) - len(self.blocks) + self.must_fork if length > self.length else 0
 
 
-class BlockPool:
+class PrefixCache:
     def __init__(self, blocks: int) -> None:
         self.capacity = blocks - RESERVED_BLOCKS
         self._empty = list(range(blocks - 1, RESERVED_BLOCKS - 1, -1))
@@ -87,44 +87,44 @@ class BlockPool:
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def follow(self, trail: Trail, tokens: list[int], end: int) -> None:
-        """Lengthens `trail` by as much of tokens[:end] as the cache has."""
-        while trail.length < end:
-            index, offset = divmod(trail.length, BLOCK_SIZE)
+    def match_prefix(self, table: BlockTable, tokens: list[int], end: int) -> None:
+        """Lengthens `table` by as much of tokens[:end] as the cache has."""
+        while table.length < end:
+            index, offset = divmod(table.length, BLOCK_SIZE)
             start = index * BLOCK_SIZE
-            parent = trail.blocks[index - 1] if index else trail.salt
+            parent = table.blocks[index - 1] if index else table.salt
             block, matched = self._longest_match(parent, tokens[start : min(end, start + BLOCK_SIZE)])
             if block is None or matched <= offset:
                 return
-            block.holders += 1
+            block.ref_count += 1
             self._idle.pop(block, None)
             if offset:
-                self._drop(self._pop(trail))
-            trail.blocks.append(block)
-            trail.length = start + matched
+                self._drop(self._pop(table))
+            table.blocks.append(block)
+            table.length = start + matched
 
-    def can_extend(self, trail: Trail) -> bool:
+    def can_extend(self, table: BlockTable) -> bool:
         """Copies run before a step's forward pass, so a fork waits a step if this one writes what it would copy."""
-        return not trail.must_fork or self._written_from.get(trail.blocks[-1], BLOCK_SIZE) >= trail.length % BLOCK_SIZE
+        return not table.must_fork or self._written_from.get(table.blocks[-1], BLOCK_SIZE) >= table.length % BLOCK_SIZE
 
-    def extend(self, trail: Trail, tokens: Sequence[int]) -> None:
+    def extend(self, table: BlockTable, tokens: Sequence[int]) -> None:
         """Gives slots to further tokens. The caller has checked `can_extend` and `available`."""
-        if tokens and trail.must_fork:
-            self._fork(trail)
+        if tokens and table.must_fork:
+            self._fork(table)
         done = 0
         while done < len(tokens):
-            offset = trail.length % BLOCK_SIZE
+            offset = table.length % BLOCK_SIZE
             if not offset:
-                trail.blocks.append(self._allocate(trail.blocks[-1] if trail.blocks else trail.salt))
-            block, run = trail.blocks[-1], tokens[done : done + BLOCK_SIZE - offset]
-            self._retitle(block, [*block.tokens, *run])
+                table.blocks.append(self._allocate(table.blocks[-1] if table.blocks else table.salt))
+            block, run = table.blocks[-1], tokens[done : done + BLOCK_SIZE - offset]
+            self._set_tokens(block, [*block.tokens, *run])
             self._written_from.setdefault(block, offset)
             done += len(run)
-            trail.length += len(run)
+            table.length += len(run)
 
-    def mark_outputs(self, trail: Trail, positions: range) -> None:
+    def mark_outputs(self, table: BlockTable, positions: range) -> None:
         for position in positions:
-            block, offset = trail.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+            block, offset = table.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
             block.outputs |= 1 << offset
             self._written_from[block] = min(offset, self._written_from.get(block, offset))
 
@@ -136,22 +136,22 @@ class BlockPool:
             self._drop(source)
         return [(source.id, target.id) for source, target in forks]
 
-    def settle(self, trail: Trail, start: int, tokens: Sequence[int]) -> None:
-        """Of the UNKNOWN tokens from `start` to the trail's end, names the first ones and takes back the rest."""
-        end = min(trail.length, start + len(tokens))
-        for index in range(len(trail.blocks) - 1, start // BLOCK_SIZE - 1, -1):
-            block, first = trail.blocks[index], index * BLOCK_SIZE
+    def commit_tokens(self, table: BlockTable, start: int, tokens: Sequence[int]) -> None:
+        """Of the PLACEHOLDER tokens from `start` to the table's end, names the first ones and takes back the rest."""
+        end = min(table.length, start + len(tokens))
+        for index in range(len(table.blocks) - 1, start // BLOCK_SIZE - 1, -1):
+            block, first = table.blocks[index], index * BLOCK_SIZE
             places = range(first, min(end, first + BLOCK_SIZE))
-            self._retitle(block, [block.tokens[at - first] if at < start else tokens[at - start] for at in places])
+            self._set_tokens(block, [block.tokens[at - first] if at < start else tokens[at - start] for at in places])
             block.outputs &= (1 << len(places)) - 1
             if not places:
-                self._empty.append(self._pop(trail).id)
-        trail.length = end
+                self._empty.append(self._pop(table).id)
+        table.length = end
 
-    def release(self, trail: Trail) -> None:
-        while trail.blocks:
-            self._drop(self._pop(trail))
-        trail.length = 0
+    def release(self, table: BlockTable) -> None:
+        while table.blocks:
+            self._drop(self._pop(table))
+        table.length = 0
 
     def _longest_match(self, parent: Block | str, tokens: list[int]) -> tuple[Block | None, int]:
         siblings = self._children.get(parent, [])
@@ -164,13 +164,13 @@ class BlockPool:
                 best, longest = block, matched
         return best, longest
 
-    def _fork(self, trail: Trail) -> None:
-        source, kept = self._pop(trail), trail.length % BLOCK_SIZE
+    def _fork(self, table: BlockTable) -> None:
+        source, kept = self._pop(table), table.length % BLOCK_SIZE
         target = self._allocate(source.parent)
-        self._retitle(target, source.tokens[:kept])
+        self._set_tokens(target, source.tokens[:kept])
         target.outputs = source.outputs & ((1 << kept) - 1)
         target.scores = {offset: score for offset, score in source.scores.items() if offset < kept}
-        trail.blocks.append(target)
+        table.blocks.append(target)
         self._written_from[target] = 0
         self._forks.append((source, target))
 
@@ -178,10 +178,10 @@ class BlockPool:
         if self._empty:
             return Block(self._empty.pop(), parent)
         evicted, _ = self._idle.popitem(last=False)
-        self._retitle(evicted, [])
+        self._set_tokens(evicted, [])
         return Block(evicted.id, parent)
 
-    def _retitle(self, block: Block, tokens: list[int]) -> None:
+    def _set_tokens(self, block: Block, tokens: list[int]) -> None:
         """Changes a block's tokens and keeps its siblings sorted. One without tokens is not in the tree."""
         siblings = self._children.setdefault(block.parent, [])
         if block.tokens:
@@ -192,13 +192,13 @@ class BlockPool:
         elif not siblings:
             del self._children[block.parent]
 
-    def _pop(self, trail: Trail) -> Block:
-        trail.published = min(trail.published, len(trail.blocks) - 1)
-        return trail.blocks.pop()
+    def _pop(self, table: BlockTable) -> Block:
+        table.published = min(table.published, len(table.blocks) - 1)
+        return table.blocks.pop()
 
     def _drop(self, block: Block) -> None:
-        block.holders -= 1
-        if not block.holders:
+        block.ref_count -= 1
+        if not block.ref_count:
             self._idle[block] = None
 
 

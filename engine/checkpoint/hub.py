@@ -5,9 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
 
+from trueodds.engine.checkpoint.failures import explained, one_line
+from trueodds.engine.checkpoint.weights import WEIGHT_NAMES, weight_files
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.failures import explained, one_line
-from trueodds.engine.models.weights import WEIGHT_NAMES, weight_files
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.*", "tekken.json")
 _SMALL_FILES = (

@@ -16,7 +16,7 @@ _RAW_VIEW = np.array((0, NONE.value, NONE.value, NONE.value, 0, 1.0), VIEW)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Workload:
     """J jobs. Nothing here refers to the table's mirror, which may change before the results are read."""
 
     views: NDArray[np.void]  # Those that jobs own come first.
@@ -49,7 +49,7 @@ class Plan:
         return samples
 
 
-def plan_draws(table: SamplingTable, draws: Draws) -> Plan:
+def workload_of_draws(table: SamplingTable, draws: Draws) -> Workload:
     """Draw i owns view i. Its hook, if any, has the row of the steered logits that is its place in `draws.hooks`."""
     count, settings, hooked = len(draws.rows), table.host[draws.rows], list(draws.hooks)
     reports, detailed = settings["alternatives"] != NO_LOGPROBS, settings["detail"] != 0
@@ -77,10 +77,10 @@ def plan_draws(table: SamplingTable, draws: Draws) -> Plan:
             extras.append(named)
             length += len(named)
     jobs["entries_at"] = jobs["width"].cumsum() - jobs["width"]
-    return Plan(views, count, jobs, np.concatenate(extras), np.arange(count), reports * np.where(detailed, 5, 1))
+    return Workload(views, count, jobs, np.concatenate(extras), np.arange(count), reports * np.where(detailed, 5, 1))
 
 
-def plan_scores(targets: Targets) -> Plan:
+def workload_of_scores(targets: Targets) -> Workload:
     """Targets with one source share its view, and the alternatives that the first of them lists."""
     sources, firsts, owned = np.unique(targets.sources, return_index=True, return_inverse=True)
     views = np.full(len(sources), _RAW_VIEW)
@@ -89,7 +89,7 @@ def plan_scores(targets: Targets) -> Plan:
     jobs["target"] = targets.token_ids
     jobs["width"][firsts] = targets.alternatives
     jobs["entries_at"] = jobs["width"].cumsum() - jobs["width"]
-    return Plan(views, len(views), jobs, np.zeros(1, np.int32), firsts[owned], np.full(len(jobs), 2))
+    return Workload(views, len(views), jobs, np.zeros(1, np.int32), firsts[owned], np.full(len(jobs), 2))
 
 
 def _jobs(views: NDArray[np.intp]) -> NDArray[np.void]:

@@ -8,18 +8,18 @@ from dataclasses import replace
 import torch
 
 from trueodds.engine.backend import Backend, choose_backend
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.events import Completion, EngineStats, TokenEvent
 from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
-from trueodds.engine.models.checkpoint import Checkpoint
+from trueodds.engine.memory_plan import check_config, check_weights_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import load_model
-from trueodds.engine.plan import check_config, check_weights_fit, context_length, describe_weights, make_plan
 from trueodds.engine.runner import Runner
-from trueodds.engine.scheduler import Scheduler
-from trueodds.engine.sequence import Emitted, Sequence
-from trueodds.engine.speculation import Drafter
+from trueodds.engine.scheduling.scheduler import Scheduler
+from trueodds.engine.scheduling.sequence import Emitted, Sequence
+from trueodds.engine.scheduling.speculation import Drafter
 from trueodds.sampling.conversions import token_ids
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.noise import stream_key

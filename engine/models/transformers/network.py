@@ -12,10 +12,10 @@ import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from trueodds.engine.models.checkpoint import Checkpoint
-from trueodds.engine.models.failures import Unsupported
-from trueodds.engine.models.linears import pack_linears
-from trueodds.engine.models.weights import STALE_BUFFER
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.checkpoint.weights import STALE_BUFFER
+from trueodds.engine.models.transformers.linears import pack_linears
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 logger = logging.getLogger("trueodds.engine")

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trueodds.engine.models.hub import find_folder, has_tokenizer
-from trueodds.engine.models.rotary import rope_settings, rope_switch
-from trueodds.engine.models.settings import read_config, read_object, stated_eos_ids
-from trueodds.engine.models.tokenizer import read_tokenizer
-from trueodds.engine.models.weights import Weights
+from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer
+from trueodds.engine.checkpoint.settings import read_config, read_object, stated_eos_ids
+from trueodds.engine.checkpoint.tokenizer import read_tokenizer
+from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.models.tuned.rotary import rope_settings, rope_switch
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.

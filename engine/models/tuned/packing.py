@@ -7,11 +7,11 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from trueodds.engine.models.checkpoint import Checkpoint
-from trueodds.engine.models.decoder import Decoder, Layer
-from trueodds.engine.models.failures import Unsupported
-from trueodds.engine.models.families import LayerShape, Projection, read_architecture
-from trueodds.engine.models.rotary import rotary_table
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.models.tuned.decoder import Decoder, Layer
+from trueodds.engine.models.tuned.families import LayerShape, Projection, read_architecture
+from trueodds.engine.models.tuned.rotary import rotary_table
 from trueodds.ops.protocol import Activation, Attention, Kernels, Norm, Pool, Weight
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")

@@ -1,0 +1,1 @@
+"""A model's files: finding them, and reading their settings, tokenizer and tensors."""

@@ -1,0 +1,1 @@
+"""transformers' own model, for every other architecture."""
