@@ -16,6 +16,7 @@ from transformers import LlamaConfig
 from benchmarks.limits import measure_machine
 from benchmarks.report import figure, table
 from trueodds.engine import Engine, EngineConfig, SamplingParams
+from trueodds.engine.request import requests_for
 
 VOCABULARY, HIDDEN, MLP, KEYS, LAYERS = 128256, 2048, 8192, 512, 16
 _LAYER = {
@@ -90,7 +91,9 @@ def _load_and_decode(folder: str) -> tuple[float, int, float, float]:
     # getrusage's peak would include the parent's.
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
-    engine.add(engine.prepare([range(100, 132)], SamplingParams(max_tokens=_STEPS + 1, ignore_eos=True, seed=0)))
+    engine.add(
+        engine.prepare(requests_for([range(100, 132)], SamplingParams(max_tokens=_STEPS + 1, ignore_eos=True, seed=0)))
+    )
     engine.step()
     steps = []
     for _ in range(_STEPS):

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,9 +15,9 @@ from trueodds.ops.state import StateTable
 from trueodds.sampling.cpu.sampler import CpuSampler
 from trueodds.sampling.noise import stream_key
 from trueodds.sampling.params import SamplingParams
+from trueodds.sampling.processors.chain import ProcessorChain
 from trueodds.sampling.processors.shaping import Temperature
 from trueodds.sampling.protocol import Draws
-from trueodds.sampling.steering import Steering
 from trueodds.sampling.table import SamplingTable
 
 BATCH, VOCAB_SIZE, ROUNDS = 16, 49_152, 200
@@ -75,13 +76,14 @@ def make_step(batch: Sequence[SamplingParams], logits: torch.Tensor, workers: Wo
     """A function that draws every row's token at a position, Python's share included."""
     sampling = SamplingTable(StateTable(len(batch), torch.device("cpu")), VOCAB_SIZE)
     sampler, rows = CpuSampler(sampling, workers), np.arange(len(batch), dtype=np.int32)
-    steering = []
+    chains = {}
     for row, params in enumerate(batch):
         sampling.admit(row, params, stream_key(0, row), PROMPT, [])
-        steering.append(Steering(params, vocab_size=VOCAB_SIZE, eos_token_ids=(), tokenizer=None, seed=0, choice=row))
+        if params.logits_processors:
+            chains[row] = ProcessorChain(params.logits_processors, tokenizer=None, seed=0, choice=row)
 
     def step(position: int) -> object:
-        hooks = {row: hook for row, each in enumerate(steering) if (hook := each.hook(PROMPT))}
+        hooks = {row: partial(chain.run, tuple(PROMPT)) for row, chain in chains.items()}
         return sampler.sample(logits, Draws(rows, rows, np.full_like(rows, position), hooks=hooks))()
 
     return step

@@ -10,17 +10,16 @@ from operator import length_hint
 from queue import SimpleQueue
 from typing import Self
 
-from trueodds.engine.engine import Engine, Params, Prompts, params_by_prompt
+from trueodds.engine.engine import Engine
 from trueodds.engine.errors import EngineStopped, Overloaded
 from trueodds.engine.events import EngineStats
 from trueodds.engine.generation import Generation, Observer
+from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
 from trueodds.sampling.errors import InvalidRequest
 
 logger = logging.getLogger("trueodds.engine")
-
-# Up to this many ids, checking a request takes less time than a hop to another thread.
-_INLINE_IDS = 4096
 
 
 class AsyncEngine:
@@ -59,24 +58,26 @@ class AsyncEngine:
 
     async def submit(self, prompts: Prompts, params: Params, cache_salt: str = "") -> Generation:
         """Queues each prompt's `n` choices; or none, and raises InvalidRequest, Overloaded or EngineStopped."""
-        each = params_by_prompt(prompts, params)
-        count = sum(own.n for own in each)
+        return await self.start(requests_for(prompts, params, cache_salt))
+
+    async def start(self, requests: list[Request]) -> Generation:
+        """As `submit`."""
+        count = sum(request.params.n for request in requests)
         self._check_room(count)
-        ids = sum(
-            own.n * (length_hint(prompt) + len(own.logit_bias) + 64) for prompt, own in zip(prompts, each, strict=True)
-        )
-        steered = any(own.logits_processors or own.grammar or own.bad_words or own.allowed_token_ids for own in each)
-        prepare = partial(self.engine.prepare, prompts, each, cache_salt)
         self._preparing += count
         try:
-            sequences = await asyncio.to_thread(prepare) if steered or ids > _INLINE_IDS else prepare()
+            sequences = await offload(sum(map(_size, requests)), self.engine.prepare, requests)
         finally:
             self._preparing -= count
         self._check_alive()
         generation = Generation(sequences, self._withdraw, self._max_unread_tokens, self._observer)
         self._readers.update(dict.fromkeys(sequences, generation))
-        self._inbox.put(partial(self.engine.add, sequences))
+        self.call(partial(self.engine.add, sequences))
         return generation
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Has the engine's thread call `function` between two steps, in order. If it raises, the engine dies."""
+        self._inbox.put(function)
 
     def stats(self) -> EngineStats:
         """As of the last step; what was submitted since counts as waiting."""
@@ -95,9 +96,9 @@ class AsyncEngine:
         self._check_alive()
         rows = self.engine.plan.max_num_seqs
         if count > rows + self._max_waiting:
-            limit = f"{rows} may run and {self._max_waiting} may wait (--max-waiting-sequences)"
+            limit = f"{rows} may run and {self._max_waiting} may wait (AsyncEngine.max_waiting)"
             raise InvalidRequest(f"The request has {count} sequences, but only {limit}.", "n")
-        # While sequences wait for memory, a free row is no place to run.
+        # Sequences that wait while rows are free lack memory, so the free rows do not count.
         places = self._stats.running if self._stats.waiting else rows
         if len(self._readers) + self._preparing + count > places + self._max_waiting:
             raise Overloaded(f"The queue is full: at most {self._max_waiting} sequences may wait.")
@@ -105,7 +106,7 @@ class AsyncEngine:
     def _withdraw(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             del self._readers[sequence]
-        self._inbox.put(partial(self.engine.abort, sequences))
+        self.call(partial(self.engine.abort, sequences))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         cause = None
@@ -119,7 +120,7 @@ class AsyncEngine:
         loop.call_soon_threadsafe(self._end, cause)
 
     def _read_inbox(self) -> bool:
-        """Does all that is asked, and waits for a message if there is no work. False once told to end."""
+        """Makes the pending calls, and waits for one if the engine is idle. Returns False when the thread must end."""
         waits = not self.engine.busy
         while waits or not self._inbox.empty():
             if (message := self._inbox.get()) is None:
@@ -143,3 +144,11 @@ class AsyncEngine:
         self.alive = False
         for generation in set(self._readers.values()):
             generation.fail(message)
+
+
+def _size(request: Request) -> float:
+    """The work of preparing it, in token ids."""
+    params = request.params
+    if params.logits_processors or params.grammar or params.bad_words or params.allowed_token_ids:
+        return UNBOUNDED
+    return params.n * (length_hint(request.tokens) + len(params.logit_bias) + 64)  # 64 for the sequence itself.

@@ -1,4 +1,4 @@
-"""The engine: a loaded model, and the step that moves all its sequences on."""
+"""The engine: a loaded model, and the step that advances all its sequences."""
 
 import secrets
 from collections.abc import Callable
@@ -16,7 +16,9 @@ from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_weights_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import load_model
+from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
+from trueodds.engine.scheduling.policy import Policy
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
 from trueodds.engine.scheduling.speculation import Drafter
@@ -24,13 +26,10 @@ from trueodds.sampling.conversions import token_ids
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.noise import stream_key
 from trueodds.sampling.params import SamplingParams
+from trueodds.sampling.processors.chain import ProcessorChain
 from trueodds.sampling.steering import Steering
 
-Prompts = Items[Items[int]]
-# One for all prompts, or one for each.
-Params = SamplingParams | Items[SamplingParams]
-
-# Rows of arithmetic that hide behind reading one byte a parameter. It errs low, so that drafts cost little anywhere.
+# Rows that a step computes while it waits for the weights, per byte of a weight. Low, so drafts cost little anywhere.
 _ROWS_PER_WEIGHT_BYTE = 2.5
 
 
@@ -74,6 +73,7 @@ class Engine:
         self.vocab_size = model.vocab_size
         balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / checkpoint.parameter_count
         self._scheduler = Scheduler(
+            Policy(),
             blocks=plan.blocks,
             rows=plan.max_num_seqs,
             token_budget=plan.max_num_batched_tokens,
@@ -85,7 +85,7 @@ class Engine:
 
     def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""
-        sequences = self.prepare(prompts, params, cache_salt)
+        sequences = self.prepare(requests_for(prompts, params, cache_salt))
         events: list[list[TokenEvent]] = [[] for _ in sequences]
         try:
             self.add(sequences)
@@ -100,42 +100,22 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
-    def prepare(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Sequence]:
-        """Checks a request and builds its sequences. Raises InvalidRequest."""
+    def prepare(self, requests: Items[Request]) -> list[Sequence]:
+        """Checks the requests and builds their sequences, numbered in turn. Raises InvalidRequest."""
+        for params in {id(it.params): it.params for it in requests}.values():  # Thousands of prompts may share them.
+            params.check_token_ids(self.vocab_size)
         sequences: list[Sequence] = []
-        eos_ids = self.checkpoint.eos_token_ids
-        each = params_by_prompt(prompts, params)
-        for own in {id(own): own for own in each}.values():  # Once, though thousands of prompts may share them.
-            own.check_token_ids(self.vocab_size)
-        if not isinstance(cache_salt, str):
-            raise InvalidRequest(f"cache_salt must be a string, not {type(cache_salt).__name__}.", "cache_salt")
-        for given, own in zip(prompts, each, strict=True):
-            prompt = token_ids("prompt", given)
-            self._check(prompt, own)
-            seed = secrets.randbits(63) if own.seed is None else own.seed
-            stop_ids = frozenset(own.stop_token_ids) | (frozenset() if own.ignore_eos else eos_ids)
-            for choice in range(own.n):
-                steering = Steering(
-                    own,
-                    vocab_size=self.vocab_size,
-                    eos_token_ids=eos_ids,
-                    tokenizer=self.checkpoint.tokenizer,
-                    seed=seed,
-                    choice=choice,
-                    token_limit=self.checkpoint.token_limit,
+        for request in map(self._checked, requests):
+            params = request.params
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+            stop_ids = frozenset(params.stop_token_ids).union(
+                () if params.ignore_eos else self.checkpoint.eos_token_ids
+            )
+            for choice in range(params.n):
+                steering, key = self._steering(params, seed, choice), stream_key(seed, choice)
+                sequences.append(
+                    Sequence(len(sequences), request, steering, key, stop_ids, self.plan.max_model_len, self.vocab_size)
                 )
-                sequence = Sequence(
-                    len(sequences),
-                    prompt,
-                    own,
-                    steering=steering,
-                    noise_key=stream_key(seed, choice),
-                    stop_ids=stop_ids,
-                    max_model_len=self.plan.max_model_len,
-                    vocab_size=self.vocab_size,
-                    cache_salt=cache_salt,
-                )
-                sequences.append(sequence)
         return sequences
 
     def add(self, sequences: Items[Sequence]) -> None:
@@ -161,11 +141,12 @@ class Engine:
         """
         self._loop.reset()
 
-    def _check(self, prompt: Items[int], params: SamplingParams) -> None:
-        limit = self.plan.max_model_len
+    def _checked(self, request: Request) -> Request:
+        """With its tokens copied as plain ints."""
+        prompt, limit = token_ids("prompt", request.tokens), self.plan.max_model_len
         if len(prompt) == 0:
             raise InvalidRequest("The prompt is empty: it has no tokens.", "prompt")
-        if len(prompt) + (params.max_tokens != 0) > limit:
+        if len(prompt) + (request.params.max_tokens != 0) > limit:
             raise InvalidRequest(
                 f"This model's maximum context length is {limit} tokens. However, the prompt has {len(prompt)} tokens"
                 + (", which leaves none for the reply." if len(prompt) == limit else "."),
@@ -175,22 +156,23 @@ class Engine:
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(f"prompt has token id {token}; ids run from 0 to {self.vocab_size - 1}.", "prompt")
+        return replace(request, tokens=prompt)
+
+    def _steering(self, params: SamplingParams, seed: int, choice: int) -> Steering:
+        checkpoint, processors = self.checkpoint, None
+        if params.logits_processors:
+            # A greedy request repeats without a seed, so its processors must too.
+            seed = 0 if params.greedy and params.seed is None else seed
+            processors = ProcessorChain(params.logits_processors, checkpoint.tokenizer, seed, choice)
+        return Steering(params, self.vocab_size, checkpoint.eos_token_ids, checkpoint.token_limit, processors)
 
     def _warm_up(self) -> None:
-        """Takes each way through the kernels once, so that no request waits for a compiler."""
+        """Runs each kernel once, so that no request waits for a compiler."""
         if self.plan.max_model_len > 4:
             plain = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
             shaped = replace(plain, n=2, temperature=1, top_k=5, top_p=0.9, logprobs=2, prompt_logprobs=1)
-            # The second prompt parts from the first inside a block, which is copied whatever is drawn.
+            # The second prompt diverges from the first inside a block, so that the block copy runs too.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
                 self.generate([prompt], params)
         self.reset()
         self._scheduler.totals = EngineStats()
-
-
-def params_by_prompt(prompts: Prompts, params: Params) -> Items[SamplingParams]:
-    if isinstance(params, SamplingParams):
-        return [params] * len(prompts)
-    if len(params) != len(prompts):
-        raise InvalidRequest(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.", "prompt")
-    return params

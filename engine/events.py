@@ -25,7 +25,7 @@ class TokenEvent:
 
 @dataclass(frozen=True)
 class Completion:
-    """A sequence's events, folded."""
+    """A finished sequence: all its events in one."""
 
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None

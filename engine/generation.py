@@ -10,7 +10,7 @@ from trueodds.engine.scheduling.sequence import Sequence
 
 
 class Observer(Protocol):
-    """Hears each sequence's timings, on the event loop."""
+    """Is told each sequence's timings, on the event loop."""
 
     def first_token(self, seconds: float) -> None: ...
 
@@ -51,7 +51,7 @@ class Generation:
         return events
 
     def abort(self, index: int | None = None, *, reason: Literal["abort", "stop"] = "abort") -> None:
-        """Ends one sequence, or all, and drops its unread events. Idempotent. The observer hears `reason`."""
+        """Ends one sequence, or all, and drops its unread events. Idempotent. The observer is told `reason`."""
         self._unread = [event for event in self._unread if index not in (None, event.index)]
         self._close([own for own in self._open if index in (None, own)], reason)
 
@@ -68,7 +68,7 @@ class Generation:
         if event.finish_reason is not None:
             self._close([event.index], event.finish_reason)
         if len(self._unread) > self._max_unread:
-            self.fail(f"The client left more than {self._max_unread} tokens unread (--max-unread-tokens).")
+            self.fail(f"The client left more than {self._max_unread} tokens unread (AsyncEngine.max_unread_tokens).")
 
     def fail(self, message: str) -> None:
         self._unread += [TokenEvent(index, None, finish_reason="error", error=message) for index in self._open]

@@ -18,10 +18,10 @@ class StepLoop:
         return bool(self._scheduler.running or self._scheduler.waiting or self._in_flight)
 
     def step(self) -> Emitted:
-        plan = self._scheduler.schedule()
-        launch = self._runner.launch(plan)
+        schedule = self._scheduler.schedule()
+        launch = self._runner.launch(schedule)
         emitted = self._finish(self._in_flight) if self._in_flight else []
-        if self._overlap and plan.chunks and not any(draw.sequence.steering.needs_tokens for draw in plan.draws):
+        if self._overlap and schedule.chunks and not any(it.sequence.steering.needs_tokens for it in schedule.draws):
             self._in_flight = launch
             return emitted
         self._in_flight = None
@@ -32,6 +32,11 @@ class StepLoop:
         self._scheduler.reset()
 
     def _finish(self, launch: Launch) -> Emitted:
-        emitted = self._runner.collect(launch)
-        self._scheduler.commit(launch.plan)
+        scored, drawn = self._runner.collect(launch)
+        emitted = self._scheduler.accept_scores(launch.schedule, scored)
+        while drawn:  # Once more for each drafted token that comes true.
+            events, further = self._scheduler.accept_tokens(drawn)
+            emitted += events
+            drawn = launch.draw(further)()
+        self._scheduler.commit(launch.schedule)
         return emitted

@@ -1,8 +1,9 @@
-"""Carries out a planned step on the device: forward pass, scores, draws."""
+"""Runs a scheduled step on the device: forward pass, scores, draws. It reads sequences, and changes none."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -13,8 +14,8 @@ from trueodds.engine.backend import Backend
 from trueodds.engine.memory_plan import MemoryPlan
 from trueodds.engine.models.protocol import Model
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, Score
-from trueodds.engine.scheduling.schedule import Chunk, Draw, Schedule
-from trueodds.engine.scheduling.sequence import Emitted
+from trueodds.engine.scheduling.schedule import Chunk, Draw, Drawn, Schedule, Scored
+from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 from trueodds.ops.state import StateTable
@@ -23,24 +24,18 @@ from trueodds.sampling.errors import SteeringFault
 from trueodds.sampling.protocol import Draws, PendingSamples, Targets
 from trueodds.sampling.table import SamplingTable
 
-
-@dataclass(frozen=True)
-class Round:
-    """One token for each draw. `depth` counts the drafted tokens that all of them have met."""
-
-    logits: Tensor
-    draws: list[tuple[Draw, int]]  # Each with its first row of the logits.
-    depth: int
-    samples: PendingSamples
+PendingDraws = Callable[[], Drawn]  # Waits for the device.
+_NO_LOGITS = torch.empty(0)
 
 
 @dataclass(frozen=True)
 class Launch:
     """A step that the device has been given."""
 
-    plan: Schedule
+    schedule: Schedule
     scores: list[tuple[list[Score], PendingSamples]]
-    first_round: Round | None
+    drawn: PendingDraws
+    draw: Callable[[list[Draw]], PendingDraws]  # Draws at drafted positions, from this step's logits.
 
 
 class Runner:
@@ -59,53 +54,40 @@ class Runner:
         self._hidden = torch.empty(shape, dtype=backend.kernels.dtype, device=self._device)
 
     @torch.no_grad()
-    def launch(self, plan: Schedule) -> Launch:
+    def launch(self, schedule: Schedule) -> Launch:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Triton launches on the thread's card, and a new thread has the first.
-        self._write_state(plan)
-        if plan.copies:
-            self._copy_blocks(plan.copies)
-        if plan.chunks:
-            self._forward(plan.chunks)
-        slices, scores = list(self._slices(plan.scores)), []
-        drawn = [slot for draw in plan.draws for slot in draw.slots]
+        self._write_state(schedule)
+        if schedule.copies:
+            self._copy_blocks(schedule.copies)
+        if schedule.chunks:
+            self._forward(schedule.chunks)
+        slices, scores, logits = list(self._slices(schedule.scores)), [], _NO_LOGITS
+        drawn = [slot for draw in schedule.draws for slot in draw.slots]
         for at, (slots, own, targets) in enumerate(slices, start=1):
             # The draws share the last slice's pass over the head.
             logits = self._logits(slots + drawn if at == len(slices) else slots)
             scores.append((own, self._sampler.score(logits, targets)))
-        if not drawn:
-            return Launch(plan, scores, None)
-        if not slices:
+        if drawn and not slices:
             logits = self._logits(drawn)
-        sources = accumulate((len(draw.slots) for draw in plan.draws), initial=logits.shape[0] - len(drawn))
-        return Launch(plan, scores, self._draw(logits, list(zip(plan.draws, sources, strict=False)), 0))
+        first_rows = accumulate((len(draw.slots) for draw in schedule.draws), initial=logits.shape[0] - len(drawn))
+        offsets = {draw.sequence: row - draw.position for draw, row in zip(schedule.draws, first_rows, strict=False)}
+        draw = partial(self._draw, logits, offsets)
+        return Launch(schedule, scores, draw(schedule.draws), draw)
 
-    def collect(self, launch: Launch) -> Emitted:
-        """Waits for a step, and hands each of its sequences what it drew."""
-        for scores, pending in launch.scores:
-            for score, result in zip(scores, pending(), strict=True):
-                score.result = result
-        emitted = [(sequence, sequence.accept(None)) for sequence in launch.plan.scored_only if not sequence.finished]
-        current = launch.first_round
-        while current is not None:
-            depth, met = current.depth, []
-            for (draw, source), sample in zip(current.draws, current.samples(), strict=True):
-                if not draw.sequence.finished:
-                    emitted.append((draw.sequence, draw.sequence.accept(sample)))
-                if not draw.sequence.finished and draw.draft[depth : depth + 1] == [sample.token_id]:
-                    met.append((draw, source))
-            # Each drafted position is an ordinary draw, made once the one before it is known.
-            current = self._draw(current.logits, met, depth + 1) if met else None
-        return emitted
+    def collect(self, launch: Launch) -> tuple[Scored, Drawn]:
+        """Waits for a step's results."""
+        scored = [pair for scores, pending in launch.scores for pair in zip(scores, pending(), strict=True)]
+        return scored, launch.drawn()
 
-    def _write_state(self, plan: Schedule) -> None:
-        for row in plan.vacated_rows:
+    def _write_state(self, schedule: Schedule) -> None:
+        for row in schedule.vacated_rows:
             self._model.forget(row)
-        for sequence in plan.admitted:
+        for sequence in schedule.admitted:
             if sequence.generates:
                 prompt, output = sequence.tokens[: sequence.prompt_len], sequence.tokens[sequence.prompt_len :]
                 self._table.admit(sequence.row, sequence.params, sequence.noise_key, prompt, output)
-        for chunk in plan.chunks:
+        for chunk in schedule.chunks:
             if chunk.new_blocks:
                 at = np.arange(len(chunk.new_blocks)) + chunk.first_new_block
                 self._block_table.write(chunk.row, at, chunk.new_blocks)
@@ -140,20 +122,24 @@ class Runner:
                 token_ids = np.array([score.token_id for score in scores], np.int32)
                 yield slots, scores, Targets(sources, token_ids, alternatives, temperature)
 
-    def _draw(self, logits: Tensor, draws: list[tuple[Draw, int]], depth: int) -> Round:
-        masks, hooks = {}, {}
-        for at, ((sequence, position, _, _), _) in enumerate(draws):
-            generated = position + depth - sequence.prompt_len
+    def _draw(self, logits: Tensor, offsets: dict[Sequence, int], draws: list[Draw]) -> PendingDraws:
+        """A sequence's logits for a position are in the row `offsets[sequence] + position`."""
+        if not draws:
+            return list
+        masks, hooks, faults = {}, {}, {}
+        for at, (sequence, position, _, _) in enumerate(draws):
+            steering, prompt_len = sequence.steering, sequence.prompt_len
             try:
-                if (mask := sequence.steering.mask(sequence.tokens, sequence.prompt_len, generated)) is not None:
+                if (mask := steering.mask(sequence.tokens, prompt_len, position - prompt_len)) is not None:
                     masks[at] = mask
-                if (hook := sequence.steering.hook(sequence.tokens)) is not None:
-                    hooks[at] = hook
+                if steering.processors is not None:
+                    hooks[at] = partial(steering.processors.run, tuple(sequence.tokens))
             except SteeringFault as fault:
-                sequence.fault = str(fault)
-        triples = [(draw.sequence.row, source + depth, draw.position + depth) for draw, source in draws]
+                faults[at] = fault
+        triples = [(sequence.row, offsets[sequence] + position, position) for sequence, position, _, _ in draws]
         rows, sources, positions = np.array(triples, np.int32).T.copy()
-        return Round(logits, draws, depth, self._sampler.sample(logits, Draws(rows, sources, positions, masks, hooks)))
+        pending = self._sampler.sample(logits, Draws(rows, sources, positions, masks, hooks))
+        return lambda: [(draws[at], faults.get(at, sample)) for at, sample in enumerate(pending())]
 
     def _logits(self, slots: list[int]) -> Tensor:
         return self._model.logits(self._hidden.index_select(0, self._indices(slots)))

@@ -11,4 +11,4 @@ class InvalidRequest(ValueError):
 
 
 class SteeringFault(Exception):
-    """A sequence's grammar or processor failed. It ends that sequence alone."""
+    """A sequence's grammar, processor or logits failed. It ends that sequence alone."""

@@ -6,16 +6,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueodds.sampling import conversions
 from trueodds.sampling.errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ALL_LOGPROBS = -1
 GREEDY_BELOW = 1e-5
@@ -27,11 +24,6 @@ class LogprobsMode(StrEnum):
     SCALED_LOGPROBS = "scaled_logprobs"
     RAW_LOGPROBS = "raw_logprobs"
     RAW_LOGITS = "raw_logits"
-
-
-class LogitsProcessor(Protocol):
-    def __call__(self, input_ids: Sequence[int], logits: Tensor, /) -> object:
-        """Edits one sequence's fp32 logits [vocabulary] in place."""
 
 
 # Called once a sequence, with `tokenizer` and `seed` if it names them.

@@ -1,11 +1,9 @@
 """What one sequence brings to stages 4 and 5: its masks, its place in a grammar, and its processors."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,43 +13,38 @@ from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import GrammarMatcher, SamplingParams
 from trueodds.sampling.results import NO_TOKEN_LEFT
 
-if TYPE_CHECKING:
-    from trueodds.sampling.processors.chain import ProcessorChain
-    from trueodds.sampling.protocol import Hook
+
+class Processors(Protocol):
+    """Stage 5, as `ProcessorChain` runs it. Its tensors are untyped here, since scheduling needs no torch."""
+
+    def run(self, tokens: Sequence[int], logits: Any) -> Any: ...
+
+    def explain(self, fault: int) -> str: ...
 
 
 class Steering:
-    """It outlives a preemption. Call `mask`, `hook` and `accept` once for each generated token, in that order."""
+    """It outlives a preemption. For each generated token: call `mask`, run the `processors`, then call `accept`."""
 
     def __init__(
         self,
         params: SamplingParams,
-        *,
         vocab_size: int,
         eos_token_ids: Collection[int],
-        tokenizer: object,
-        seed: int,
-        choice: int,
         token_limit: int | None = None,
+        processors: Processors | None = None,
     ) -> None:
-        """Raises InvalidRequest if the masks can leave no token, or a processor cannot be built."""
+        """Raises InvalidRequest if the masks can leave no token."""
         self._params = params
         self._vocab_size = vocab_size
         # A checkpoint may name an end-of-sequence id that it has no logit for.
         self._endings = [token for token in (*eos_token_ids, *params.stop_token_ids) if 0 <= token < vocab_size]
         self._refuse_dead_end(min(token_limit or vocab_size, vocab_size))
-        self._chain: ProcessorChain | None = None
-        if params.logits_processors:
-            # Imported here because it needs torch, which scheduling does not.
-            from trueodds.sampling.processors import chain
-
-            # A greedy request repeats without a seed, so its processors must too.
-            seed = 0 if params.greedy and params.seed is None else seed
-            self._chain = chain.ProcessorChain(params.logits_processors, tokenizer, seed, choice)
-        self.has_processors = self._chain is not None
+        self.processors = processors
         # Whether the next draw must wait for the last token to reach the host.
         self.needs_tokens = (
-            self.has_processors or params.grammar is not None or any(len(word) > 1 for word in params.bad_words)
+            bool(params.logits_processors)
+            or params.grammar is not None
+            or any(len(word) > 1 for word in params.bad_words)
         )
         self._masked = bool(params.allowed_token_ids or params.bad_words or params.grammar is not None)
 
@@ -76,10 +69,6 @@ class Steering:
                 return unfinished
         return mask
 
-    def hook(self, tokens: Sequence[int]) -> Hook | None:
-        """Stage 5 for the token that follows `tokens`, the prompt and the output so far."""
-        return None if self._chain is None else partial(self._chain.run, tuple(tokens))
-
     def accept(self, token_id: int) -> None:
         """May raise SteeringFault."""
         if self._matcher is not None:
@@ -87,8 +76,8 @@ class Steering:
 
     def explain(self, fault: int) -> str:
         """The message for a `Sample.fault` of this sequence."""
-        if fault > 0 and self._chain is not None:
-            return self._chain.explain(fault)
+        if fault > 0 and self.processors is not None:
+            return self.processors.explain(fault)
         if fault == NO_TOKEN_LEFT:
             return "No token is left to draw: allowed_token_ids, bad_words, min_tokens and the grammar mask them all."
         return "The logits hold NaN or infinity, so no token can be drawn."

@@ -1,7 +1,7 @@
 """KV blocks and the prefix cache: a tree of token runs, matched token by token.
 
-A block belongs to no one. Any sequence that holds it may append at its end; one that wants to go on differently from
-its middle takes a copy. A token enters the tree when its step is planned, so sequences of one step share it too.
+Blocks are shared. A sequence may append to any block that it references, but must fork (copy) one to diverge inside
+it. A token enters the tree when it is scheduled, so the sequences of one step share it too.
 """
 
 from bisect import bisect_left, insort
@@ -22,7 +22,7 @@ _TOKENS = attrgetter("tokens")
 
 @dataclass(eq=False, slots=True)
 class Score:
-    """The odds of `token_id` after one position. It is shared from the moment it is planned."""
+    """The odds of `token_id` after one position. `result` is None until its step has been read."""
 
     token_id: int
     alternatives: int
@@ -42,7 +42,7 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
-    """A sequence's way through the tree. Its first `length` tokens have KV once the planned steps have run."""
+    """A sequence's blocks, in order. Its first `length` tokens have KV once the scheduled steps have run."""
 
     salt: str
     blocks: list[Block] = field(default_factory=list)
@@ -66,7 +66,7 @@ class BlockTable:
 
     @property
     def must_fork(self) -> bool:
-        """Whether its last block goes on with other tokens."""
+        """Whether its last block holds another sequence's tokens past its end, so that appending needs a copy."""
         return 0 < self.length % BLOCK_SIZE < len(self.blocks[-1].tokens)
 
     def blocks_to_reach(self, length: int) -> int:
@@ -77,10 +77,10 @@ class PrefixCache:
     def __init__(self, blocks: int) -> None:
         self.capacity = blocks - RESERVED_BLOCKS
         self._empty = list(range(blocks - 1, RESERVED_BLOCKS - 1, -1))
-        # Held by none, least recently used first. A block always comes before its parent.
+        # Cached but unreferenced, least recently used first. A block always comes before its parent.
         self._idle: OrderedDict[Block, None] = OrderedDict()
         self._children: dict[Block | str, list[Block]] = {}  # Sorted by tokens.
-        self._written_from: dict[Block, int] = {}  # The lowest offset that the step being planned writes.
+        self._written_from: dict[Block, int] = {}  # The lowest offset that this step writes.
         self._forks: list[tuple[Block, Block]] = []
 
     @property
@@ -88,7 +88,7 @@ class PrefixCache:
         return len(self._empty) + len(self._idle)
 
     def match_prefix(self, table: BlockTable, tokens: list[int], end: int) -> None:
-        """Lengthens `table` by as much of tokens[:end] as the cache has."""
+        """Extends `table` with cached blocks, as far as they match tokens[:end]."""
         while table.length < end:
             index, offset = divmod(table.length, BLOCK_SIZE)
             start = index * BLOCK_SIZE
@@ -99,12 +99,12 @@ class PrefixCache:
             block.ref_count += 1
             self._idle.pop(block, None)
             if offset:
-                self._drop(self._pop(table))
+                self._unref(self._pop(table))
             table.blocks.append(block)
             table.length = start + matched
 
     def can_extend(self, table: BlockTable) -> bool:
-        """Copies run before a step's forward pass, so a fork waits a step if this one writes what it would copy."""
+        """False if it must fork tokens that this step has yet to write: copies run before the forward pass."""
         return not table.must_fork or self._written_from.get(table.blocks[-1], BLOCK_SIZE) >= table.length % BLOCK_SIZE
 
     def extend(self, table: BlockTable, tokens: Sequence[int]) -> None:
@@ -129,15 +129,15 @@ class PrefixCache:
             self._written_from[block] = min(offset, self._written_from.get(block, offset))
 
     def end_step(self) -> list[tuple[int, int]]:
-        """The (source, target) copies of the planned step. Sources were held until now, since it may read them."""
+        """Returns the step's block copies as (source, target), and releases the sources that were kept for them."""
         forks, self._forks = self._forks, []
         self._written_from.clear()
         for source, _ in forks:
-            self._drop(source)
+            self._unref(source)
         return [(source.id, target.id) for source, target in forks]
 
     def commit_tokens(self, table: BlockTable, start: int, tokens: Sequence[int]) -> None:
-        """Of the PLACEHOLDER tokens from `start` to the table's end, names the first ones and takes back the rest."""
+        """Fills the placeholders from `start` with the sampled `tokens`, and frees those of rejected drafts."""
         end = min(table.length, start + len(tokens))
         for index in range(len(table.blocks) - 1, start // BLOCK_SIZE - 1, -1):
             block, first = table.blocks[index], index * BLOCK_SIZE
@@ -150,7 +150,7 @@ class PrefixCache:
 
     def release(self, table: BlockTable) -> None:
         while table.blocks:
-            self._drop(self._pop(table))
+            self._unref(self._pop(table))
         table.length = 0
 
     def _longest_match(self, parent: Block | str, tokens: list[int]) -> tuple[Block | None, int]:
@@ -182,7 +182,7 @@ class PrefixCache:
         return Block(evicted.id, parent)
 
     def _set_tokens(self, block: Block, tokens: list[int]) -> None:
-        """Changes a block's tokens and keeps its siblings sorted. One without tokens is not in the tree."""
+        """Keeps the block's siblings sorted. An empty list takes the block out of the tree."""
         siblings = self._children.setdefault(block.parent, [])
         if block.tokens:
             del siblings[siblings.index(block, bisect_left(siblings, block.tokens, key=_TOKENS))]
@@ -196,7 +196,7 @@ class PrefixCache:
         table.published = min(table.published, len(table.blocks) - 1)
         return table.blocks.pop()
 
-    def _drop(self, block: Block) -> None:
+    def _unref(self, block: Block) -> None:
         block.ref_count -= 1
         if not block.ref_count:
             self._idle[block] = None

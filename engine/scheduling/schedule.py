@@ -1,14 +1,16 @@
-"""What the scheduler asks of the runner for one step. A slot is a block's id * BLOCK_SIZE + an offset."""
+"""What the scheduler asks of the runner for one step, and what comes back. A slot is block id * BLOCK_SIZE + offset."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trueodds.engine.scheduling.prefix_cache import Score
 from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.sampling.errors import SteeringFault
+from trueodds.sampling.results import Sample
 
 
 class Chunk(NamedTuple):
-    """Tokens to run through the model. An PLACEHOLDER one is the row's last draw, which is still on the device."""
+    """Tokens to run through the model. A PLACEHOLDER is the row's last draw, which is still on the device."""
 
     row: int
     start: int
@@ -19,7 +21,7 @@ class Chunk(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """The token at `position`, from the hidden state in slots[0]; and one more for each drafted token that it meets."""
+    """The token at `position`, from the hidden state in slots[0]. The other slots are those of the `draft` after it."""
 
     sequence: Sequence
     position: int
@@ -36,3 +38,7 @@ class Schedule:
     scores: list[tuple[int, Score]] = field(default_factory=list)  # Each with the slot of its hidden state.
     draws: list[Draw] = field(default_factory=list)
     scored_only: list[Sequence] = field(default_factory=list)  # They end with this step, without a token.
+
+
+Scored = list[tuple[Score, Sample]]
+Drawn = list[tuple[Draw, Sample | SteeringFault]]

@@ -5,9 +5,10 @@ from collections import deque
 from dataclasses import replace
 
 from trueodds.engine.events import EngineStats
+from trueodds.engine.scheduling.policy import Policy
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, PrefixCache, Score
-from trueodds.engine.scheduling.schedule import Chunk, Draw, Schedule
-from trueodds.engine.scheduling.sequence import NO_ROW, Sequence
+from trueodds.engine.scheduling.schedule import Chunk, Draw, Drawn, Schedule, Scored
+from trueodds.engine.scheduling.sequence import NO_ROW, Emitted, Sequence
 from trueodds.engine.scheduling.speculation import Drafter
 from trueodds.ops.paging import BLOCK_SIZE
 
@@ -17,11 +18,18 @@ MAX_CACHED_ALTERNATIVES = 128
 
 class Scheduler:
     def __init__(
-        self, *, blocks: int, rows: int, token_budget: int, share_prefixes: bool = True, drafter: Drafter | None = None
+        self,
+        policy: Policy,
+        *,
+        blocks: int,
+        rows: int,
+        token_budget: int,
+        share_prefixes: bool,
+        drafter: Drafter | None,
     ) -> None:
-        """`token_budget` is at least `rows`, and the pool holds the longest sequence and one block more, to fork."""
+        """`token_budget` is at least `rows`, and `blocks` hold the longest sequence and a fork of its last block."""
         self.totals = EngineStats()
-        self._blocks, self._rows = blocks, rows
+        self._policy, self._blocks, self._rows = policy, blocks, rows
         self._token_budget = token_budget
         self._share_prefixes = share_prefixes
         self._drafter = drafter
@@ -29,12 +37,12 @@ class Scheduler:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets every sequence and the whole prefix cache. It reads none of them, so they may be half changed."""
-        self.pool = PrefixCache(self._blocks)
+        """Forgets every sequence and the whole prefix cache. Safe even after a step was interrupted midway."""
+        self.cache = PrefixCache(self._blocks)
         self.free_rows = list(range(self._rows))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
-        self._plan = Schedule(vacated_rows=list(range(self._rows)))
+        self._next = Schedule(vacated_rows=list(range(self._rows)))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -48,88 +56,93 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def stats(self) -> EngineStats:
-        held = self.pool.capacity - self.pool.available
+        held = self.cache.capacity - self.cache.available
         counts = {"running": len(self.running), "waiting": len(self.waiting)}
-        return replace(self.totals, **counts, blocks_held=held, blocks_total=self.pool.capacity)
+        return replace(self.totals, **counts, blocks_held=held, blocks_total=self.cache.capacity)
 
     def schedule(self) -> Schedule:
         budget, preemptions = self._token_budget, self.totals.preemptions
         drafts = self._drafter.propose(self.running) if self._drafter and not self.waiting else {}
         at = 0
-        while at < len(self.running):
+        while at < len(self.running):  # Preemption shortens the list meanwhile.
             sequence = self.running[at]
             at += 1
-            # One token is kept for each younger sequence, so that a long prompt stalls no stream.
-            budget -= self._advance(sequence, budget - (len(self.running) - at), drafts.get(sequence, []))
+            share = self._policy.token_share(sequence, budget, len(self.running) - at)
+            budget -= self._advance(sequence, share, drafts.get(sequence, []))
         if self.waiting and self.totals.preemptions == preemptions:
             self._admit(budget)
-        plan, self._plan = self._plan, Schedule()
-        plan.copies = self.pool.end_step()
+        schedule, self._next = self._next, Schedule()
+        schedule.copies = self.cache.end_step()
         self.totals.steps += 1
-        return plan
+        return schedule
 
-    def commit(self, plan: Schedule) -> None:
-        """Brings the cache up to the tokens that the step's sequences accepted, and frees those that ended."""
-        for sequence, position, _, draft in plan.draws:
+    def accept_scores(self, schedule: Schedule, scored: Scored) -> Emitted:
+        for score, result in scored:
+            score.result = result
+        return [(sequence, sequence.accept(None)) for sequence in schedule.scored_only if not sequence.finished]
+
+    def accept_tokens(self, drawn: Drawn) -> tuple[Emitted, list[Draw]]:
+        """Also returns the next draw of each sequence that drew its drafted token: those logits are at hand."""
+        emitted, further = [], []
+        for (sequence, position, slots, draft), sample in drawn:
+            if not sequence.finished:
+                emitted.append((sequence, sequence.accept(sample)))
+                if not sequence.finished and draft[:1] == sequence.tokens[-1:]:
+                    further.append(Draw(sequence, position + 1, slots[1:], draft[1:]))
+        return emitted, further
+
+    def commit(self, schedule: Schedule) -> None:
+        """Ends a step: enters its accepted tokens in the cache, and frees the sequences that finished."""
+        for sequence, position, _, draft in schedule.draws:
             drawn = sequence.tokens[position:]
             self.totals.generation_tokens += len(drawn)
             self.totals.accepted_tokens += len(drawn[1:])
             if sequence.block_table.length > position:
                 # The newest token has KV only if the next step was launched on it.
-                self.pool.commit_tokens(sequence.block_table, position, drawn[:-1] if draft else drawn)
-        for sequence in [*(draw.sequence for draw in plan.draws), *plan.scored_only]:
+                self.cache.commit_tokens(sequence.block_table, position, drawn[:-1] if draft else drawn)
+        for sequence in [*(draw.sequence for draw in schedule.draws), *schedule.scored_only]:
             sequence.in_flight -= 1
             if sequence.finished:
                 self.remove(sequence)
 
     def _admit(self, budget: int) -> None:
-        """First come, first served, and only while the prompts of all that run would fit."""
+        """Starts waiting sequences, as long as the blocks would hold the prompts of all that run."""
         promised = sum(map(_blocks_lacking, self.running))
         while self.waiting and self.free_rows and budget > 0:
-            sequence = self.waiting[0]
+            sequence = self._policy.next_to_admit(self.waiting)
             self._admissions += 1
             if not self._share_prefixes:
                 sequence.block_table.salt = str(self._admissions)
-            self.pool.match_prefix(sequence.block_table, sequence.tokens, sequence.input_length)
-            if promised + _blocks_lacking(sequence) > self.pool.available:
-                self.pool.release(sequence.block_table)
+            self.cache.match_prefix(sequence.block_table, sequence.tokens, sequence.input_length)
+            if promised + _blocks_lacking(sequence) > self.cache.available:
+                self.cache.release(sequence.block_table)
                 return
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
             sequence.row = heapq.heappop(self.free_rows)
-            self._plan.admitted.append(sequence)
-            budget -= self._advance(sequence, budget, [])
+            self._next.admitted.append(sequence)
+            budget -= self._advance(sequence, self._policy.token_share(sequence, budget, 0), [])
             promised += _blocks_lacking(sequence)
 
     def _advance(self, sequence: Sequence, budget: int, draft: list[int]) -> int:
-        """Plans up to `budget` tokens of work towards the sequence's next event. Returns how many it took."""
-        if sequence.fully_planned:
+        """Schedules up to `budget` tokens of work towards the sequence's next event. Returns how many it took."""
+        if sequence.fully_scheduled:
             return 0
-        table, end = sequence.block_table, sequence.input_length
-        self.pool.match_prefix(table, sequence.tokens, min(end, len(sequence.tokens)))
-        spent = self._plan_scores(sequence, budget)
-        scored = sequence.next_scored
-        first_output, wants_output = (scored or end) - 1, sequence.generates or scored is not None
-        if wants_output and not table.has_output(first_output):
-            # A prefix that was cached without its hidden states is computed again, in place.
-            start = min(first_output, table.length)
-            self._count_prompt(sequence, start, cached=True)
-            stop = min(end, start + budget - spent)
-            if stop == start or not self._make_room(sequence, stop):
-                return spent
-            draft = draft[: budget - spent - (stop - start)]
-            if draft and (table.length != end - 1 or table.blocks_to_reach(end + len(draft)) > self.pool.available):
-                draft = []
-            self._plan_chunk(sequence, range(start, stop), first_output, draft)
-            self._plan_scores(sequence, stop - start)
-            spent += stop - start + len(draft)
-        else:
+        self.cache.match_prefix(sequence.block_table, sequence.tokens, min(sequence.input_length, len(sequence.tokens)))
+        spent = self._schedule_scores(sequence, budget)
+        if (first_output := sequence.missing_output) is None:
             draft = []
-        if sequence.next_scored is None and (not sequence.generates or table.has_output(end - 1)):
-            self._plan_event(sequence, draft)
+        elif positions := self._reserve(sequence, first_output, budget - spent):
+            draft = self._usable(sequence, draft[: budget - spent - len(positions)])
+            self._schedule_chunk(sequence, positions, first_output, draft)
+            self._schedule_scores(sequence, len(positions))
+            spent += len(positions) + len(draft)
+        if sequence.next_scored is None and sequence.missing_output is None:
+            self._schedule_event(sequence, draft)
         return spent
 
-    def _plan_scores(self, sequence: Sequence, budget: int) -> int:
-        """Scores the prompt as far as its hidden states go. Returns how many scores the cache did not have."""
+    def _schedule_scores(self, sequence: Sequence, budget: int) -> int:
+        """Scores the prompt as far as it has hidden states. Returns how many scores the cache did not have."""
         if sequence.params.prompt_logprobs is None:
             return 0
         table, spent = sequence.block_table, 0
@@ -146,53 +159,62 @@ class Scheduler:
                     break
                 spent += 1
                 score = Score(token_id, alternatives, temperature)
-                self._plan.scores.append((table.slot(position - 1), score))
+                self._next.scores.append((table.slot(position - 1), score))
                 if alternatives <= MAX_CACHED_ALTERNATIVES:
                     cache[offset] = score
             sequence.scores.append(score)
         return spent
 
-    def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempts younger sequences, youngest first, until this one can grow to `length`. False if it must wait."""
-        if length > sequence.block_table.length and not self.pool.can_extend(sequence.block_table):
-            return False
-        while sequence.block_table.blocks_to_reach(length) > self.pool.available:
-            youngest = self.running[-1]
-            if youngest is sequence:
-                return False
-            self._vacate(youngest)
-            self.waiting.appendleft(youngest)
+    def _reserve(self, sequence: Sequence, first_output: int, budget: int) -> range:
+        """The positions to compute next, with blocks freed for them by preemption. Empty if it must wait."""
+        table = sequence.block_table
+        start = min(first_output, table.length)  # A prefix that was cached without hidden states is computed again.
+        stop = min(sequence.input_length, start + budget)
+        self._count_prompt(sequence, start, cached=True)
+        if stop > table.length and not self.cache.can_extend(table):
+            return range(0)
+        while table.blocks_to_reach(stop) > self.cache.available:
+            if not (behind := self.running[self.running.index(sequence) + 1 :]):
+                return range(0)
+            self._vacate(preempted := self._policy.next_to_preempt(behind))
+            self.waiting.appendleft(preempted)
             self.totals.preemptions += 1
-        return True
+        return range(start, stop)
 
-    def _plan_chunk(self, sequence: Sequence, positions: range, first_output: int, draft: list[int]) -> None:
+    def _usable(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """A draft goes only with a plain decode step, and only into free blocks."""
+        table, end = sequence.block_table, sequence.input_length
+        fits = draft and table.length == end - 1 and table.blocks_to_reach(end + len(draft)) <= self.cache.available
+        return draft if fits else []
+
+    def _schedule_chunk(self, sequence: Sequence, positions: range, first_output: int, draft: list[int]) -> None:
         table, start = sequence.block_table, positions.start
         token_ids = sequence.tokens[start : positions.stop] + [PLACEHOLDER] * sequence.in_flight
-        self.pool.extend(table, token_ids[table.length - start :] + [PLACEHOLDER] * len(draft))
+        self.cache.extend(table, token_ids[table.length - start :] + [PLACEHOLDER] * len(draft))
         outputs = range(first_output, positions.stop + len(draft))
-        self.pool.mark_outputs(table, outputs)
+        self.cache.mark_outputs(table, outputs)
         slots = [table.slot(position) for position in outputs]
-        self._plan.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, *table.publish()))
+        self._next.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, *table.publish()))
         self._count_prompt(sequence, positions.stop, cached=False)
         self.totals.computed_tokens += len(positions) + len(draft)
         self.totals.drafted_tokens += len(draft)
 
-    def _plan_event(self, sequence: Sequence, draft: list[int]) -> None:
+    def _schedule_event(self, sequence: Sequence, draft: list[int]) -> None:
         end = sequence.input_length
-        if sequence.reached < sequence.prompt_len:
+        if sequence.counted < sequence.prompt_len:
             self._count_prompt(sequence, min(end, sequence.block_table.length), cached=True)
             self._count_prompt(sequence, sequence.prompt_len, cached=False)
         sequence.in_flight += 1
         if sequence.generates:
             slots = [sequence.block_table.slot(position) for position in range(end - 1, end + len(draft))]
-            self._plan.draws.append(Draw(sequence, end, slots, draft))
+            self._next.draws.append(Draw(sequence, end, slots, draft))
         else:
-            self._plan.scored_only.append(sequence)
+            self._next.scored_only.append(sequence)
 
     def _count_prompt(self, sequence: Sequence, upto: int, *, cached: bool) -> None:
-        count = min(upto, sequence.prompt_len) - sequence.reached
+        count = min(upto, sequence.prompt_len) - sequence.counted
         if count > 0:
-            sequence.reached += count
+            sequence.counted += count
             self.totals.prompt_tokens += count
             if cached:
                 sequence.cached_tokens += count
@@ -200,11 +222,11 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.block_table)
+        self.cache.release(sequence.block_table)
         heapq.heappush(self.free_rows, sequence.row)
-        self._plan.vacated_rows.append(sequence.row)
+        self._next.vacated_rows.append(sequence.row)
         sequence.row = NO_ROW
 
 
 def _blocks_lacking(sequence: Sequence) -> int:
-    return 0 if sequence.fully_planned else sequence.block_table.blocks_to_reach(sequence.input_length)
+    return 0 if sequence.fully_scheduled else sequence.block_table.blocks_to_reach(sequence.input_length)

@@ -1,11 +1,10 @@
-"""One choice of one prompt, from its arrival to its last event."""
-
-from collections.abc import Sequence as Items
+"""One choice of one prompt, from its arrival to its last event. Only the scheduler changes it."""
 
 from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.engine.request import Request
 from trueodds.engine.scheduling.prefix_cache import BlockTable, Score
 from trueodds.sampling.errors import SteeringFault
-from trueodds.sampling.params import ALL_LOGPROBS, SamplingParams
+from trueodds.sampling.params import ALL_LOGPROBS
 from trueodds.sampling.results import Sample, TokenLogprobs
 from trueodds.sampling.steering import Steering
 
@@ -16,22 +15,19 @@ class Sequence:
     def __init__(
         self,
         index: int,
-        prompt: Items[int],
-        params: SamplingParams,
-        *,
+        request: Request,
         steering: Steering,
         noise_key: tuple[int, int],
         stop_ids: frozenset[int],
         max_model_len: int,
         vocab_size: int,
-        cache_salt: str,
     ) -> None:
         self.index = index
-        self.params = params
+        self.params = params = request.params
         self.steering = steering
         self.noise_key = noise_key
-        self.tokens = list(prompt)
-        self.prompt_len = len(prompt)
+        self.tokens = list(request.tokens)
+        self.prompt_len = len(self.tokens)
         wanted = max_model_len if params.max_tokens is None else params.max_tokens
         self.max_length = min(self.prompt_len + wanted, max_model_len)
         asked = params.prompt_logprobs or 0
@@ -39,12 +35,11 @@ class Sequence:
         self._stop_ids = stop_ids
 
         self.row = NO_ROW
-        self.block_table = BlockTable(cache_salt)
+        self.block_table = BlockTable(request.cache_salt)
         self.scores: list[Score] = []
-        self.in_flight = 0  # Steps that were planned to end in an event of this sequence, and are not read yet.
-        self.reached = 0  # Prompt tokens computed or found so far; preemption does not set it back.
+        self.in_flight = 0  # Its events that are scheduled, and not yet read from the device.
+        self.counted = 0  # Prompt tokens in the statistics so far, so that preemption counts none twice.
         self.cached_tokens = 0
-        self.fault: str | None = None  # Reported in place of the next token.
         self.finished = False
 
     @property
@@ -57,7 +52,7 @@ class Sequence:
 
     @property
     def next_scored(self) -> int | None:
-        """The prompt position whose score is to be planned next."""
+        """The prompt position whose score is to be scheduled next."""
         if self.params.prompt_logprobs is None or self.generated:
             return None
         position = self.params.prompt_logprobs_from + len(self.scores)
@@ -69,35 +64,37 @@ class Sequence:
         return len(self.tokens) + self.in_flight if self.generates else self.prompt_len - 1
 
     @property
-    def fully_planned(self) -> bool:
+    def missing_output(self) -> int | None:
+        """The position whose hidden state it needs next, to score or to draw from, if the cache lacks that."""
+        scored = self.next_scored
+        position = (scored or self.input_length) - 1
+        return position if (scored or self.generates) and not self.block_table.has_output(position) else None
+
+    @property
+    def fully_scheduled(self) -> bool:
         return self.in_flight > 0 and len(self.tokens) + self.in_flight >= self.max_length
 
-    def accept(self, sample: Sample | None) -> TokenEvent:
-        """Takes the next token; or none, if the sequence only scores its prompt."""
-        prompt_logprobs = self._take_prompt_logprobs()
-        if sample is not None and self.fault is None:
-            self._append(sample)
-        reason: FinishReason | None = None
-        if self.fault is not None:
-            sample, prompt_logprobs, reason = None, None, "error"
-        elif sample is not None and sample.token_id in self._stop_ids:
-            reason = "stop"
-        elif len(self.tokens) >= self.max_length:
-            reason = "length"
-        self.finished = reason is not None
-        token_id, logprobs = (None, None) if sample is None else (sample.token_id, sample.logprobs)
-        return TokenEvent(self.index, token_id, logprobs, reason, self.fault, prompt_logprobs, self.cached_tokens)
-
-    def _append(self, sample: Sample) -> None:
-        if sample.fault:
-            self.fault = self.steering.explain(sample.fault)
-            return
+    def accept(self, sample: Sample | SteeringFault | None) -> TokenEvent:
+        """Takes the outcome of its next draw; or None, if it only scores its prompt."""
         try:
-            self.steering.accept(sample.token_id)
+            event = self._event(self._take_prompt_logprobs(), sample)
         except SteeringFault as fault:
-            self.fault = str(fault)
-        else:
-            self.tokens.append(sample.token_id)
+            event = TokenEvent(self.index, None, None, "error", str(fault), None, self.cached_tokens)
+        self.finished = event.finish_reason is not None
+        return event
+
+    def _event(self, scores: list[TokenLogprobs] | None, sample: Sample | SteeringFault | None) -> TokenEvent:
+        if sample is None:
+            return TokenEvent(self.index, None, None, "length", None, scores, self.cached_tokens)
+        if isinstance(sample, SteeringFault):
+            raise sample
+        if sample.fault:
+            raise SteeringFault(self.steering.explain(sample.fault))
+        self.steering.accept(sample.token_id)
+        self.tokens.append(sample.token_id)
+        full = len(self.tokens) >= self.max_length
+        reason: FinishReason | None = "stop" if sample.token_id in self._stop_ids else "length" if full else None
+        return TokenEvent(self.index, sample.token_id, sample.logprobs, reason, None, scores, self.cached_tokens)
 
     def _take_prompt_logprobs(self) -> list[TokenLogprobs] | None:
         if self.params.prompt_logprobs is None or self.generated:
@@ -106,8 +103,7 @@ class Sequence:
         found = []
         for score in scores:
             if score.result is None or score.result.fault or score.result.logprobs is None:
-                self.fault = "The model's logits for the prompt are not finite."
-                return None
+                raise SteeringFault("The model's logits for the prompt are not finite.")
             found.append(score.result.logprobs.narrowed(self.score_alternatives))
         return found
 

@@ -64,7 +64,7 @@ class Drafter:
             return {}
         guesses = []
         for sequence in running:
-            if not sequence.steering.has_processors:
+            if sequence.steering.processors is None:
                 lookup = self._lookups.setdefault(sequence, Lookup())
                 room = sequence.max_length - len(sequence.tokens) - 1
                 guesses += [(chance, sequence, token) for token, chance in list(lookup.guess(sequence.tokens))[:room]]

@@ -1,9 +1,9 @@
-"""One sequence's processors, run in order, with each fault laid at its author's door."""
+"""One sequence's processors, run in order. A fault names the processor that caused it."""
 
 import inspect
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from trueodds.ops.transfer import upload
 from trueodds.sampling.errors import InvalidRequest
-from trueodds.sampling.params import LogitsProcessor, ProcessorFactory
+from trueodds.sampling.params import ProcessorFactory
 from trueodds.sampling.processors.guard import DeviceGuard, HostGuard
 from trueodds.sampling.results import NO_TOKEN_LEFT, NOT_FINITE
 
 logger = logging.getLogger(__name__)
 
+LogitsProcessor = Callable[[Sequence[int], Tensor], object]  # Edits one sequence's fp32 logits [vocabulary] in place.
 # Constructor arguments that the engine fills in.
 SUPPLIED = ("tokenizer", "seed")
 # A fault's code is KINDS * (the processor's place, from 1) + its kind.

@@ -8,7 +8,9 @@ import torch
 from trueodds.engine.backend import Backend
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import MemoryPlan
+from trueodds.engine.request import Request
 from trueodds.engine.runner import Runner
+from trueodds.engine.scheduling.policy import Policy
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.engine.scheduling.speculation import Drafter
@@ -83,12 +85,27 @@ class FakeSampler:
         return lambda: found
 
 
+class Contrary(Policy):
+    """Makes each of the default policy's choices the other way."""
+
+    def next_to_admit(self, waiting):
+        return waiting[-1]
+
+    def token_share(self, sequence, budget, behind):
+        return min(5, budget - behind)
+
+    def next_to_preempt(self, behind):
+        return behind[0]
+
+
 class Rig:
     """The real scheduler, runner and loop around the fakes."""
 
-    def __init__(self, *, blocks=64, rows=8, budget=64, overlap=False, speculate=False, share=True):
+    def __init__(self, *, blocks=64, rows=8, budget=64, overlap=False, speculate=False, share=True, policy=Policy):
         drafter = Drafter(balance=30) if speculate else None
-        self.scheduler = Scheduler(blocks=blocks, rows=rows, token_budget=budget, share_prefixes=share, drafter=drafter)
+        self.scheduler = Scheduler(
+            policy(), blocks=blocks, rows=rows, token_budget=budget, share_prefixes=share, drafter=drafter
+        )
         self.model = FakeModel()
         backend = Backend(ReferenceKernels(torch.device("cpu")), FakeSampler)
         self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, blocks, speculate, ()), None)
@@ -96,17 +113,8 @@ class Rig:
         self.events = {}
 
     def add(self, prompt, params, salt=""):
-        sequence = Sequence(
-            0,
-            prompt,
-            params,
-            steering=Steering(params, vocab_size=VOCAB, eos_token_ids=[EOS], tokenizer=None, seed=0, choice=0),
-            noise_key=(params.seed or 0, 0),
-            stop_ids=frozenset([] if params.ignore_eos else [EOS]),
-            max_model_len=MAX_LEN,
-            vocab_size=VOCAB,
-            cache_salt=salt,
-        )
+        steering, stop_ids = Steering(params, VOCAB, [EOS]), frozenset([] if params.ignore_eos else [EOS])
+        sequence = Sequence(0, Request(prompt, params, salt), steering, (params.seed or 0, 0), stop_ids, MAX_LEN, VOCAB)
         self.events[sequence] = []
         self.scheduler.add(sequence)
         return sequence

@@ -73,7 +73,7 @@ def test_a_full_queue_refuses_and_then_takes_work_again(engine, steps):
             first = await front.submit([[5], [6], [7]], SamplingParams())
             with pytest.raises(Overloaded, match="queue is full"):
                 await front.submit([[8]], SamplingParams())
-            with pytest.raises(InvalidRequest, match="--max-waiting"):
+            with pytest.raises(InvalidRequest, match=r"AsyncEngine\.max_waiting"):
                 await front.submit([[8]], SamplingParams(n=4))
             steps.release(1000)
             await read(first)
@@ -92,6 +92,23 @@ def test_a_reader_that_stalls_is_dropped_and_its_neighbour_is_not(engine):
             assert all("unread" in event.error for event in events[-2:])
 
     asyncio.run(main())
+
+
+def test_a_call_runs_on_the_engine_s_thread_between_two_steps(engine, steps):
+    seen = []
+
+    async def main():
+        async with AsyncEngine(engine) as front:
+            generation = await front.submit([[5]], LONG)
+            steps.release(3)
+            while front.stats().steps < 3:
+                await asyncio.sleep(0.01)
+            front.call(lambda: seen.append((threading.current_thread().name, engine.stats().steps)))
+            steps.release(1000)
+            assert len(await read(generation)) == 400
+
+    asyncio.run(main())
+    assert seen in ([("trueodds-engine", 3)], [("trueodds-engine", 4)])  # The fourth step may have begun.
 
 
 def test_a_dead_engine_fails_its_clients(engine, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 from trueodds.engine import Engine, EngineConfig, SamplingParams, runner
 from trueodds.engine.backend import Backend
+from trueodds.engine.request import requests_for
 from trueodds.ops.cpu.kernels import CpuKernels
 from trueodds.ops.state import StateTable
 from trueodds.sampling.reference import ReferenceSampler
@@ -28,7 +29,7 @@ PARAMS = [
 def run(folder, overlap, abort_at=None):
     config = EngineConfig(folder, max_model_len=80, max_num_seqs=4, max_num_batched_tokens=16, kv_cache_memory=300_000)
     engine = Engine(config, backend=Backend(CpuKernels(1), ReferenceSampler, overlap=overlap))
-    sequences, events = engine.prepare(PROMPTS, PARAMS), [[] for _ in PROMPTS]
+    sequences, events = engine.prepare(requests_for(PROMPTS, PARAMS)), [[] for _ in PROMPTS]
     engine.add(sequences)
     while engine.busy:
         for _, event in engine.step():

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from tests.engine.fakes import Rig, expected_output
+from tests.engine.fakes import Contrary, Rig, expected_output
 from trueodds.engine import SamplingParams
+from trueodds.engine.scheduling.policy import Policy
 
 ONE = SamplingParams(max_tokens=1)
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
@@ -121,3 +122,33 @@ def test_a_step_is_launched_before_the_last_is_read_unless_a_row_needs_its_token
     for _ in range(3):
         rig.step()
     assert calls == order.split()
+
+
+@pytest.mark.parametrize(("policy", "running", "computed"), [(Policy, [0, 1], 24), (Contrary, [2, 1], 10)])
+def test_the_policy_chooses_who_runs_and_with_how_many_tokens(policy, running, computed):
+    rig = Rig(rows=2, policy=policy)
+    sequences = [rig.add(prompt(12), LONG, salt=str(number)) for number in range(3)]
+    rig.step()
+    assert [sequences.index(sequence) for sequence in rig.scheduler.running] == running
+    assert rig.scheduler.totals.computed_tokens == computed
+
+
+@pytest.mark.parametrize(("policy", "place"), [(Policy, 2), (Contrary, 1)])
+def test_the_policy_chooses_who_is_preempted(policy, place):
+    rig = Rig(blocks=7, policy=policy)
+    for number in range(3):
+        rig.add(prompt(4), LONG, salt=str(number))
+    rig.step()
+    admitted = list(rig.scheduler.running)
+    while not rig.scheduler.totals.preemptions:
+        rig.step()
+    assert list(rig.scheduler.waiting) == [admitted[place]]
+
+
+def test_the_runner_changes_no_sequence():
+    rig = Rig()
+    sequence = rig.add(prompt(5), SamplingParams(prompt_logprobs=0))
+    schedule = rig.scheduler.schedule()
+    scored, drawn = rig.runner.collect(rig.runner.launch(schedule))
+    assert (len(scored), len(drawn)) == (4, 1)
+    assert (sequence.tokens, [score.result for score in sequence.scores]) == (prompt(5), [None] * 4)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.fakes import MAX_LEN, Rig, digest, expected_output, odds
+from tests.engine.fakes import MAX_LEN, Contrary, Rig, digest, expected_output, odds
 from trueodds.engine import SamplingParams
 
 ROWS = 4
@@ -21,7 +21,7 @@ class Scheduling(RuleBasedStateMachine):
     @initialize(
         blocks=st.sampled_from([7, 8, 11, 40]),
         budget=st.sampled_from([ROWS, 9, 33, 200]),
-        mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}]),
+        mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}, {"policy": Contrary}]),
     )
     def start(self, blocks, budget, mode):
         self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, **mode), set()

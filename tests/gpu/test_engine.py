@@ -24,6 +24,7 @@ from tests.sampling.rig import assert_same, bits
 from tests.tiny import write_checkpoint
 from trueodds.engine import LogprobsMode, SamplingParams, runner
 from trueodds.engine.backend import Backend
+from trueodds.engine.request import requests_for
 from trueodds.ops.cuda.kernels import CudaKernels
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.ops.state import StateTable
@@ -129,7 +130,7 @@ def test_stops_aborts_forks_and_preemption_in_flight_draw_as_the_reference(llama
     # Five blocks, and each sequence needs a second after its third token.
     block_bytes = reference.config.kv_cache_memory // reference.plan.blocks
     engine = on_triton(llama, max_model_len=32, max_num_seqs=4, kv_cache_memory=5 * block_bytes)
-    sequences, found = engine.prepare(prompts, params), [[] for _ in expected]
+    sequences, found = engine.prepare(requests_for(prompts, params)), [[] for _ in expected]
     engine.add(sequences)
     while engine.busy:
         for _, event in engine.step():

@@ -10,6 +10,7 @@ import pytest
 from tests.tiny import EOS_TOKEN_ID as EOS
 from tests.tiny import VOCAB_SIZE
 from trueodds.engine import InvalidRequest, SamplingParams
+from trueodds.engine.request import requests_for
 from trueodds.sampling.bitmask import bitmask
 
 PROMPT = [40, 41, 42, 43]
@@ -149,7 +150,7 @@ def test_padding_ids_are_never_drawn(engine):
 )
 def test_what_cannot_be_honoured_is_refused_before_it_runs(engine, fields, param):
     with pytest.raises(InvalidRequest, match=param.replace("allowed_token_ids", "allowed")) as refusal:
-        engine.prepare([PROMPT], SamplingParams(**fields))
+        engine.prepare(requests_for([PROMPT], SamplingParams(**fields)))
     assert refusal.value.param == param
 
 

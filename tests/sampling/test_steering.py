@@ -25,9 +25,7 @@ class Only:
 
 def steer(**fields):
     # The second end-of-sequence id has no logit.
-    return Steering(
-        SamplingParams(**fields), vocab_size=WIDTH, eos_token_ids=[EOS, 99], tokenizer=None, seed=0, choice=0
-    )
+    return Steering(SamplingParams(**fields), WIDTH, [EOS, 99])
 
 
 def allowed(steering, prompt=(0,), output=()):
@@ -39,9 +37,9 @@ def banned(*arguments):
     return set(range(WIDTH)) - allowed(*arguments)
 
 
-def test_a_plain_request_brings_no_mask_and_no_hook():
+def test_a_plain_request_brings_no_mask_and_can_overlap():
     steering = steer(top_p=0.5, frequency_penalty=1)
-    assert (steering.mask([0], 1, 0), steering.hook([0]), steering.needs_tokens) == (None, None, False)
+    assert (steering.mask([0], 1, 0), steering.needs_tokens) == (None, False)
 
 
 def test_min_tokens_masks_every_ending_until_it_is_met():

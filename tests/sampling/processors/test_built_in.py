@@ -13,6 +13,7 @@ from tests.sampling import oracle
 from tests.sampling.rig import random_logits
 from tests.tiny import EOS_TOKEN_ID
 from trueodds.engine import InvalidRequest, SamplingParams
+from trueodds.engine.request import requests_for
 from trueodds.sampling.processors.dry import Dry
 from trueodds.sampling.processors.forcing import HelloWorld
 from trueodds.sampling.processors.registry import ProcessorRegistry
@@ -169,4 +170,4 @@ def test_the_odds_after_top_n_sigma_are_those_of_what_it_kept(engine):
 )
 def test_an_argument_out_of_range_is_refused_by_name(engine, name, args):
     with pytest.raises(InvalidRequest, match=f"'{name}' could not be built: ValueError: {next(iter(args))} "):
-        engine.prepare([[5]], request(name, args))
+        engine.prepare(requests_for([[5]], request(name, args)))

@@ -14,6 +14,7 @@ from tests.sampling import oracle
 from tests.sampling.rig import bits
 from tests.tiny import VOCAB_SIZE
 from trueodds.engine import ALL_LOGPROBS, Engine, EngineConfig, InvalidRequest, SamplingParams
+from trueodds.engine.request import requests_for
 from trueodds.sampling.processors.chain import ProcessorChain
 from trueodds.sampling.results import Sample
 
@@ -91,7 +92,7 @@ def test_each_choice_has_its_own_instance_and_seed(engine):
             built.append(seed)
             return lambda input_ids, logits: None
 
-        engine.prepare([PROMPT], steered(factory, factory, n=3, **fields))
+        engine.prepare(requests_for([PROMPT], steered(factory, factory, n=3, **fields)))
         return built
 
     assert len({*seeds_of(seed=1), *seeds_of(seed=-1), *seeds_of(seed=None), *seeds_of(seed=None)}) == 24
@@ -216,4 +217,4 @@ def test_a_row_that_the_masks_emptied_is_not_blamed_on_a_processor(engine):
 )
 def test_one_that_cannot_be_built_is_refused_before_admission(engine, factory, message):
     with pytest.raises(InvalidRequest, match=f"'{factory.__name__}' could not be built: .*{message}"):
-        engine.prepare([PROMPT], steered(factory))
+        engine.prepare(requests_for([PROMPT], steered(factory)))
