@@ -28,20 +28,21 @@ class Backend:
 
 def choose_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) -> Backend:
     if config.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda was given, but torch finds no CUDA device.")
+        raise StartupError("EngineConfig.device=cuda was given, but torch finds no CUDA device.")
     if config.device == "cpu" or not torch.cuda.is_available():
-        return _cpu_backend(config, threads)
+        return _cpu_backend(threads)
     if config.quantization is not None:
-        raise StartupError(f"--quantization {config.quantization} runs on the CPU only: add --device cpu, or drop it.")
+        remedy = "add EngineConfig.device=cpu, or drop it"
+        raise StartupError(f"EngineConfig.quantization={config.quantization} runs on the CPU only: {remedy}.")
     return cuda_backend(config, torch.device("cuda", torch.cuda.current_device()), weight_dtype)
 
 
-def _cpu_backend(config: EngineConfig, threads: int) -> Backend:
+def _cpu_backend(threads: int) -> Backend:
     # Imported here, so that a start pays for only one of Numba and Triton.
     from trueodds.ops.cpu.kernels import CpuKernels
     from trueodds.sampling.cpu.sampler import CpuSampler
 
-    kernels = CpuKernels(threads, config.quantization)
+    kernels = CpuKernels(threads)
     name = f"CPU kernels, {threads} thread{'s' * (threads > 1)}"
     return Backend(kernels, lambda table: CpuSampler(table, kernels.workers), name=name)
 

@@ -53,22 +53,21 @@ class Engine:
 
         report("Compiling kernels (cached after the first start)")
         backend = backend or choose_backend(config, dtype, threads)
-        weight_bytes = backend.kernels.packed_bytes(checkpoint.parameter_count, dtype)
+        stored: torch.dtype = getattr(torch, config.quantization) if config.quantization else dtype
+        weight_bytes = backend.kernels.packed_bytes(checkpoint.parameter_count, stored)
         check_weights_fit(config, backend.kernels.device, weight_bytes)
 
         report("Loading weights")
         try:
-            model = load_model(checkpoint, backend.kernels, weight_dtype=dtype, max_model_len=context)
-            if config.quantization is not None and model.path != "tuned":
-                raise StartupError(f"--quantization needs the tuned model path: {model.path_reason}")
-            weights = describe_weights(checkpoint.parameter_count, str(config.quantization or dtype), weight_bytes)
+            model = load_model(checkpoint, backend.kernels, dtype, config.quantization, context)
+            weights = describe_weights(checkpoint.parameter_count, stored, weight_bytes)
             self.plan = plan = make_plan(config, backend, model, context, weights)
             report("Warming up")
             runner = Runner(model, backend, plan, checkpoint.token_limit)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError("Too little memory for this model: try a smaller one, or a smaller KV cache.") from error
-        # On the tuned path torch only moves a few rows, and its own threads would fight the kernels'.
-        torch.set_num_threads(1 if model.path == "tuned" else threads)
+        # Where torch only moves a few rows, its own threads would fight the kernels'.
+        torch.set_num_threads(1 if model.kernels_only else threads)
 
         self.vocab_size = model.vocab_size
         balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / checkpoint.parameter_count
@@ -77,7 +76,7 @@ class Engine:
             blocks=plan.blocks,
             rows=plan.max_num_seqs,
             token_budget=plan.max_num_batched_tokens,
-            share_prefixes=model.path != "unbatched",
+            share_prefixes=model.paged,
             drafter=Drafter(balance) if plan.speculation else None,
         )
         self._loop = StepLoop(self._scheduler, runner, overlap=backend.overlap)

@@ -2,7 +2,7 @@
 
 
 class StartupError(Exception):
-    """The model cannot be served as configured. The message is one line that says what to do."""
+    """The model cannot be served as configured. One line says what to do, and spells a setting `EngineConfig.name`."""
 
 
 class Overloaded(Exception):

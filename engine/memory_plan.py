@@ -1,4 +1,4 @@
-"""Sizes the engine from the model and the machine."""
+"""The plan: how the engine's memory is divided, from the model and the machine."""
 
 from dataclasses import dataclass
 from typing import get_args
@@ -45,35 +45,37 @@ class MemoryPlan:
     score_rows: int  # Rows of logits held at once while a prompt is scored.
     blocks: int
     speculation: bool
-    summary: tuple[tuple[str, str], ...]
-
-    def describe(self) -> list[tuple[str, str]]:
-        return list(self.summary)
+    summary: tuple[tuple[str, str], ...]  # For people: titles, each with its line.
 
 
 def check_config(config: EngineConfig) -> None:
     for name, choices in (("device", Device), ("dtype", DType), ("quantization", Quantization)):
         if (value := getattr(config, name)) not in (*get_args(choices), getattr(EngineConfig, name)):
-            raise StartupError(f"--{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
+            raise StartupError(f"EngineConfig.{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
     for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory", "cpu_memory"):
         if (value := getattr(config, name)) is not None and value < 1:
-            raise StartupError(f"--{name.replace('_', '-')} must be at least 1, got {value}.")
+            raise StartupError(f"EngineConfig.{name} must be at least 1, got {value}.")
     if not 0 < config.gpu_memory_utilization <= 1:
-        raise StartupError(f"--gpu-memory-utilization must be in (0, 1], got {config.gpu_memory_utilization}.")
+        raise StartupError(
+            f"EngineConfig.gpu_memory_utilization must be in (0, 1], got {config.gpu_memory_utilization}."
+        )
     if (config.max_num_seqs or 0) > (config.max_num_batched_tokens or float("inf")):
-        raise StartupError("--max-num-batched-tokens must be at least --max-num-seqs: each sequence takes one a step.")
+        rule = "EngineConfig.max_num_batched_tokens must be at least EngineConfig.max_num_seqs"
+        raise StartupError(f"{rule}: each sequence takes one a step.")
 
 
 def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
     max_positions = checkpoint.max_positions
     if (config.max_model_len or 0) > max_positions:
-        raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's {max_positions} positions.")
+        raise StartupError(
+            f"EngineConfig.max_model_len={config.max_model_len} is beyond the model's {max_positions} positions."
+        )
     return config.max_model_len or checkpoint.default_positions
 
 
 def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
     if weight_bytes > (free := _free_bytes(config, device)):
-        remedy = "a smaller model" + (" or --quantization int8" if device.type == "cpu" else "")
+        remedy = "a smaller model" + (" or EngineConfig.quantization=int8" if device.type == "cpu" else "")
         room = _is_free(config, device, free)
         raise StartupError(f"The weights need {_size(weight_bytes)} and {room}: try {remedy}.")
 
@@ -94,31 +96,34 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
     blocks = _cache_bytes(config, kernels.device, working, wanted) // block_bytes
     fits = max(0, blocks - _SPARE_BLOCKS) * BLOCK_SIZE
     if fits < (config.max_model_len or min(context, BLOCK_SIZE)):
-        flag = "--kv-cache-memory" if on_cpu or config.kv_cache_memory else "--gpu-memory-utilization"
+        flag = (
+            "EngineConfig.kv_cache_memory"
+            if on_cpu or config.kv_cache_memory
+            else "EngineConfig.gpu_memory_utilization"
+        )
         raise StartupError(
             f"Too little memory: the KV cache holds {fits} tokens, and a context of {context} needs {_size(wanted)}. "
-            f"Raise {flag}, free some memory, or lower --max-model-len or --max-num-seqs."
+            f"Raise {flag}, free some memory, or lower EngineConfig.max_model_len or EngineConfig.max_num_seqs."
         )
 
-    tuned = model.path == "tuned"
-    speculation = config.speculation and on_cpu and tuned and not backend.overlap
+    speculation = config.speculation and on_cpu and model.kernels_only and model.paged and not backend.overlap
     card = "cpu" if on_cpu else torch.cuda.get_device_name(kernels.device)
     shortened = f" (the model has {context:,}; a larger KV cache would hold more)" if fits < context else ""
     summary = (
         ("Device", f"{card}: {backend.name}"),
-        ("Model path", model.path + (f": {model.path_reason}" if model.path_reason else "")),
-        ("Weights", weights if tuned else f"{weights} or more"),  # Embeddings and experts may be held wider.
+        ("Model path", model.description),
+        ("Weights", weights if model.kernels_only else f"{weights} or more"),  # torch may hold some wider.
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
         ("KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * block_bytes)}"),
         ("Batch", f"up to {sequences:,} sequences and {tokens:,} tokens a step"),
         ("Speculation", "n-gram lookup" if speculation else "off"),
-        ("Same bits", _same_bits(tuned, kernels.batch_invariant, config.exact or on_cpu)),
+        ("Same bits", _same_bits(model.kernels_only, kernels.batch_invariant, config.exact or on_cpu)),
     )
     return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, blocks, speculation, summary)
 
 
-def describe_weights(parameters: int, kind: str, size: int) -> str:
-    return f"{parameters / 1e6:,.0f} M parameters, {kind.removeprefix('torch.')}, {_size(size)}"
+def describe_weights(parameters: int, format: torch.dtype, size: int) -> str:
+    return f"{parameters / 1e6:,.0f} M parameters, {str(format).removeprefix('torch.')}, {_size(size)}"
 
 
 def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_context: int) -> int:
@@ -126,7 +131,7 @@ def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_c
     if config.kv_cache_memory is not None:
         if config.kv_cache_memory > free:
             room = _is_free(config, device, free)
-            raise StartupError(f"--kv-cache-memory is {_size(config.kv_cache_memory)}, but {room}.")
+            raise StartupError(f"EngineConfig.kv_cache_memory is {_size(config.kv_cache_memory)}, but {room}.")
         return config.kv_cache_memory
     if device.type == "cpu":
         # The rest is for requests, replies and whatever else runs on the machine.
@@ -144,16 +149,16 @@ def _free_bytes(config: EngineConfig, device: torch.device) -> int:
 
 def _is_free(config: EngineConfig, device: torch.device, free: int) -> str:
     limit = config.cpu_memory if device.type == "cpu" else None
-    share = f" in this replica's {_size(limit)} (--cpu-memory)" if limit else ""
+    share = f" in this replica's {_size(limit)} (EngineConfig.cpu_memory)" if limit else ""
     return f"{_size(free)} of memory is free{share}"
 
 
-def _same_bits(tuned: bool, invariant: bool, asked: bool) -> str:
-    if not tuned:
+def _same_bits(kernels_only: bool, invariant: bool, asked: bool) -> str:
+    if not kernels_only:
         return "not promised on this model path"
     if invariant:
         return "promised"
-    return "not promised with these kernels" if asked else "not promised without --exact"
+    return "not promised with these kernels" if asked else "not promised without EngineConfig.exact"
 
 
 def _size(count: int) -> str:

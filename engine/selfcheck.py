@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Batch, Span, make_batch
-from trueodds.ops.protocol import Attention, Kernels, Norm
+from trueodds.ops.protocol import Attention, Kernels, Matrix, Norm
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.ops.state import StateTable
 from trueodds.sampling.bitmask import bitmask
@@ -79,8 +79,9 @@ class _Bench:
     def integers(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
 
-    def matrix(self, outputs: int) -> Tensor:
-        return self.random(outputs, _WIDTH, scale=_WIDTH**-0.5)
+    def weight(self, outputs: int, *, scale: float = _WIDTH**-0.5, bias: bool = False, **options: Any) -> Any:
+        parts = [self.random(outputs, _WIDTH, scale=scale) for _ in range(1 + options.get("gated", 0))]
+        return self.kernels.pack(Matrix(parts, self.random(outputs) if bias else None, **options))
 
     def norm(self, width: int, *, centered: bool = False) -> Norm:
         weight, bias = self.random(2, width, scale=0.2).to(self.kernels.device, torch.float32)
@@ -94,7 +95,7 @@ class _Bench:
 
 
 def _embedding(bench: _Bench) -> list[Tensor]:
-    table = bench.kernels.pack([bench.random(40, _WIDTH)])
+    table = bench.weight(40, scale=1)
     rows = bench.kernels.embed(bench.integers([39, 0, 7]), table, scale=1.5, residual=bench.activations(3, _WIDTH))
     return [bench.kernels.take(rows, bench.integers([2, 0]))]
 
@@ -107,17 +108,17 @@ def _norms(bench: _Bench) -> list[Tensor]:
 
 def _linear(bench: _Bench) -> list[Tensor]:
     kernels, (x, residual) = bench.kernels, bench.activations(2, 5, _WIDTH)
-    gated = kernels.pack([bench.matrix(80), bench.matrix(80)], activation="silu", gated=True)
-    biased = kernels.pack([bench.matrix(80)], bench.random(80), activation="gelu_tanh")
+    gated = bench.weight(80, activation="silu", gated=True)
+    biased = bench.weight(80, bias=True, activation="gelu_tanh")
     return [
         kernels.linear(x, gated, norm=bench.norm(_WIDTH)),
         kernels.linear(x, biased),
-        kernels.linear(x, kernels.pack([bench.matrix(_WIDTH)]), residual=residual),
+        kernels.linear(x, bench.weight(_WIDTH), residual=residual),
     ]
 
 
 def _logits(bench: _Bench) -> list[Tensor]:
-    return [bench.kernels.logits(bench.activations(5, _WIDTH), bench.kernels.pack([bench.matrix(80)]), soft_cap=2.0)]
+    return [bench.kernels.logits(bench.activations(5, _WIDTH), bench.weight(80), soft_cap=2.0)]
 
 
 def _attention(bench: _Bench) -> list[Tensor]:
@@ -141,7 +142,7 @@ def _captured_graph(bench: _Bench) -> list[Tensor]:
     """Three sequences decode in a graph that is padded to four, and then two of them in a smaller one."""
     kernels, attention, table = bench.kernels, bench.attention(), bench.integers(_BLOCK_TABLE)
     pool = kernels.allocate_kv([attention], 9)
-    embedding, projection = kernels.pack([bench.random(80, _WIDTH)]), kernels.pack([bench.matrix(_QKV_WIDTH)])
+    embedding, projection = bench.weight(80, scale=1), bench.weight(_QKV_WIDTH)
 
     def forward(batch: Batch) -> Tensor:
         qkv = kernels.linear(kernels.embed(batch.token_ids, embedding), projection)

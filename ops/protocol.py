@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, Protocol, TypeVar
 
 import torch
@@ -11,6 +12,22 @@ from trueodds.ops.batch import Batch, Spans
 
 Activation = Literal["silu", "gelu_tanh"]
 Forward = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights [N, K] on the host, as `parts` [n, K] of any strides to be stacked. They are bf16, fp16 or fp32."""
+
+    parts: Sequence[Tensor]
+    bias: Tensor | None = None  # [N]
+    activation: Activation | None = None  # After the bias.
+    gated: bool = False  # The parts are a gate and an up projection. The result is activation(gate) * up, N / 2 wide.
+    quantization: Literal["int8"] | None = None  # On the CPU only.
+
+    @property
+    def format(self) -> torch.dtype:
+        """What a weight is stored as, by a back end that keeps each matrix in a format of its own."""
+        return torch.int8 if self.quantization else reduce(torch.promote_types, (part.dtype for part in self.parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,22 +87,11 @@ class Kernels(Protocol[Weight, Pool]):
     def batch_invariant(self) -> bool:
         """Whether a token's bits are the same in every batch and chunking."""
 
-    def pack(
-        self,
-        parts: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> Weight:
-        """Takes a matrix [N, K], given as host tensors [n, K] of any strides to be stacked, and keeps none of them.
+    def pack(self, matrix: Matrix, into: Weight | None = None) -> Weight:
+        """Copies `matrix` to the back end's layout; or over `into`, a weight like it, under any captured forward."""
 
-        The parts are bf16, fp16 or fp32; `bias` is [N]. `activation` follows the bias. If `gated`, the parts are the
-        gate and the up projection, and the result is activation(gate) * up, N / 2 wide.
-        """
-
-    def packed_bytes(self, parameters: int, dtype: torch.dtype) -> int:
-        """About how much memory `pack` takes for so many parameters of `dtype`."""
+    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
+        """About how much memory `pack` takes for so many parameters."""
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> Pool:
         """On the CPU, a block's pages are touched only once it is used."""

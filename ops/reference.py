@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from trueodds.ops.batch import Spans
 from trueodds.ops.paging import BLOCK_SIZE
-from trueodds.ops.protocol import Activation, Attention, Forward, Norm
+from trueodds.ops.protocol import Activation, Attention, Forward, Matrix, Norm
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,20 @@ class DenseWeight:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+
+
+def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, dtype: torch.dtype) -> DenseWeight:
+    if matrix.quantization:
+        raise ValueError(f"Only the CPU kernels have {matrix.quantization} weights.")
+    heights = [len(part) for part in matrix.parts]
+    if into is None:
+        rows = torch.empty(sum(heights), matrix.parts[0].shape[1], dtype=dtype, device=device)
+        bias = None if matrix.bias is None else rows.new_empty(len(rows))
+        into = DenseWeight(rows, bias, matrix.activation, matrix.gated)
+    for target, source in zip((*into.matrix.split(heights), into.bias), (*matrix.parts, matrix.bias), strict=True):
+        if target is not None and source is not None:
+            target.copy_(source.detach())
+    return into
 
 
 @dataclass(frozen=True)
@@ -39,19 +53,10 @@ class ReferenceKernels:
     def batch_invariant(self) -> bool:
         return False
 
-    def pack(
-        self,
-        parts: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> DenseWeight:
-        matrix = torch.cat(list(parts)).to(self.device, self.dtype)
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return DenseWeight(matrix, bias, activation, gated)
+    def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
+        return pack_dense(matrix, into, self.device, self.dtype)
 
-    def packed_bytes(self, parameters: int, dtype: torch.dtype) -> int:
+    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> DensePool:

@@ -1,11 +1,22 @@
 """What the operator decides about the HTTP side."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import LogprobsMode
+
+
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def as_flags(message: str) -> str:
+    """The engine's `message`, with flags in place of its own settings."""
+    message = message.replace("AsyncEngine.max_waiting", "AsyncEngine.max_waiting_sequences")
+    return re.sub(r"(?:EngineConfig|AsyncEngine)\.(\w+)(=?)", lambda it: flag_of(it[1]) + " " * len(it[2]), message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +41,7 @@ class Limits:
 
     def describe(self, limit: str) -> str:
         """How a refusal names a limit: "the limit is 128 (--max-n)"."""
-        return f"the limit is {getattr(self, limit)} (--{limit.replace('_', '-')})"
+        return f"the limit is {getattr(self, limit)} ({flag_of(limit)})"
 
     def check(self, limit: str, amount: float, what: str, param: str | None) -> None:
         """Refuses an `amount` above the field named `limit`. `what` is the subject of the message."""

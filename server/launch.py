@@ -17,6 +17,7 @@ from fastapi import FastAPI
 
 from trueodds.engine.errors import StartupError
 from trueodds.server import playground
+from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
 from trueodds.server.guards.origins import is_loopback
 from trueodds.server.guards.stack import GuardedApp
@@ -88,8 +89,8 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
         registry = ProcessorRegistry(flags.logits_processor, flags.default_logits_processor)
         engine = Engine(flags.engine_config(), progress=logger.info)
         registry.check_defaults(engine.checkpoint.tokenizer)
-    except RegistrationError as error:
-        raise StartupError(str(error)) from error
+    except (RegistrationError, StartupError) as error:
+        raise StartupError(as_flags(str(error))) from None
     app = create_app(engine, config, registry, metrics)
     app.include_router(metrics.router(app.state.service.front.stats))
     if not flags.no_playground:
@@ -97,7 +98,7 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     if flags.api_key:
         _document_key(app)
 
-    plan = engine.plan.describe()
+    plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
     if app.state.service.prompts.reads_the_clock:
         plan.append(
             ("Warning", "the chat template reads the date, so a chat's bits change with it: set --template-date")

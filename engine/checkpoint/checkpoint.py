@@ -9,10 +9,9 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer
-from trueodds.engine.checkpoint.settings import read_config, read_object, stated_eos_ids
+from trueodds.engine.checkpoint.settings import read_config, read_object, rope_settings, rope_switch, stated_eos_ids
 from trueodds.engine.checkpoint.tokenizer import read_tokenizer
 from trueodds.engine.checkpoint.weights import Weights
-from trueodds.engine.models.tuned.rotary import rope_settings, rope_switch
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.
@@ -38,8 +37,7 @@ class Checkpoint:
         )
         config = read_config(folder, trust_remote_code)
         weights = Weights.open(folder)
-        generation_file = folder / "generation_config.json"
-        generation = read_object(generation_file) if generation_file.exists() else {}
+        generation = read_object(folder / "generation_config.json")
         tokenizer = read_tokenizer(folder, config, trust_remote_code) if has_tokenizer(folder) else None
         eos, limit = stated_eos_ids(folder), None
         if tokenizer is not None:

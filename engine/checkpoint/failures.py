@@ -26,5 +26,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise StartupError(f"{what}: it needs its own code. Read that, then pass --trust-remote-code.") from error
+            raise StartupError(
+                f"{what}: it needs its own code. Read that, then pass EngineConfig.trust_remote_code."
+            ) from error
         raise StartupError(f"{what}: {one_line(error)}") from error

@@ -1,6 +1,5 @@
 """A checkpoint's JSON files. People edit these by hand, so what transformers would misread in silence is refused."""
 
-import codecs
 import json
 import math
 from pathlib import Path
@@ -10,13 +9,13 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.tuned.rotary import rope_settings
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "RewardModel", "MaskedLM")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def read_object(file: Path) -> dict[str, Any]:
+def read_object(file: Path, *, for_transformers: bool = False) -> dict[str, Any]:
+    """Empty if there is no such file. One that transformers reads too must be in the only encoding that it takes."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for name, value in pairs:
@@ -24,11 +23,9 @@ def read_object(file: Path) -> dict[str, Any]:
                 raise StartupError(f"{file} gives {name!r} twice, with different values. Keep one.")
         return fields
 
-    with explained(f"{file} is not valid JSON"):
-        data = file.read_bytes()
-        if data.startswith(_BYTE_ORDER_MARKS):
-            raise StartupError(f"{file} starts with a byte-order mark. Save it as UTF-8 without one.")
-        content = json.loads(data.decode(), object_pairs_hook=unique)
+    with explained(f"{file} is not valid JSON" + " in UTF-8 without a byte-order mark" * for_transformers):
+        data = file.read_bytes() if file.is_file() else b"{}"
+        content = json.loads(data.decode() if for_transformers else data, object_pairs_hook=unique)
     if not isinstance(content, dict):
         raise StartupError(f"{file} must hold a JSON object.")
     return content
@@ -38,7 +35,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
     file = folder / "config.json"
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json. Give a whole transformers model, not GGUF or an adapter.")
-    stated = read_object(file)
+    stated = read_object(file, for_transformers=True)
     with explained(f"Cannot use {file}"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         _check_rope(stated.get("text_config") or stated, config.get_text_config(decoder=True), file)
@@ -54,7 +51,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
 def stated_eos_ids(folder: Path) -> frozenset[int]:
     """From the first place that states any. A config class's default is no part of the model, and does not count."""
     for file in (folder / "generation_config.json", folder / "config.json"):
-        fields = read_object(file) if file.is_file() else {}
+        fields = read_object(file)
         for part in (fields, fields.get("text_config") or {}):
             if (value := part.get("eos_token_id")) not in (None, []):
                 ids = value if isinstance(value, list) else [value]
@@ -62,6 +59,19 @@ def stated_eos_ids(folder: Path) -> frozenset[int]:
                     raise StartupError(f"eos_token_id in {file} must be an integer or a list of them, not {value!r}.")
                 return frozenset(ids)
     return frozenset()
+
+
+def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """One for the whole model, one for each type of layer, or none."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    nested = [value for value in parameters.values() if isinstance(value, dict)]
+    return nested or ([parameters] if parameters else [])
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """The length past which LongRoPE turns all of a sequence's positions by other angles, the earlier ones too."""
+    ropes = [rope for rope in rope_settings(config) if rope.get("rope_type") == "longrope"]
+    return min((int(rope["original_max_position_embeddings"]) for rope in ropes), default=None)
 
 
 def _check_rope(stated: dict[str, Any], config: PreTrainedConfig, file: Path) -> None:

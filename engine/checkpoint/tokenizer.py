@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer and chat template, held to the checkpoint's own files."""
 
-import json
 import logging
 from pathlib import Path
 
@@ -21,7 +20,7 @@ _PROBE = (
 
 
 def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    settings = read_object(file) if (file := folder / "tokenizer_config.json").is_file() else {}
+    settings = read_object(folder / "tokenizer_config.json", for_transformers=True)
     try:
         with explained(f"Cannot load the tokenizer in {folder}"):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -33,7 +32,7 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bo
                 tokenizer = TokenizersBackend.from_pretrained(folder)
     except StartupError:
         for file in sorted(folder.glob("*.json")):
-            read_object(file)  # Names the file, if the cause is a damaged one.
+            read_object(file, for_transformers=True)  # Names the file, if the cause is a damaged one.
         raise
     if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
         tokenizer.chat_template = _read_template(file)
@@ -60,9 +59,7 @@ def _misreads(tokenizer: PreTrainedTokenizerBase, file: Path, prefix_is_stated: 
 
 def _read_template(file: Path) -> str:
     """transformers reads this file only for a multimodal model's processor."""
-    with explained(f"{file} is not valid JSON"):
-        content = json.loads(file.read_bytes())
-    match content:
+    match read_object(file):
         case {"chat_template": str(template)}:
             return template
     raise StartupError(f'{file} must hold {{"chat_template": "..."}}, with the template as a string.')

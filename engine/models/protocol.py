@@ -1,31 +1,19 @@
 """What the runner asks of a model, whichever path serves it."""
 
-from typing import Literal, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
 from trueodds.ops.batch import Batch
 from trueodds.ops.protocol import KVPool
 
-# tuned: our decoder. general: transformers' model over our paged attention. unbatched: one transformers cache a row.
-ModelPath = Literal["tuned", "general", "unbatched"]
-
 
 class Model(Protocol):
-    @property
-    def path(self) -> ModelPath: ...
-
-    @property
-    def path_reason(self) -> str:
-        """Why no faster path serves this model; empty on the tuned one."""
-
-    @property
-    def vocab_size(self) -> int:
-        """The logits' width."""
-
-    @property
-    def hidden_size(self) -> int:
-        """The width of what `forward` returns."""
+    description: str  # For people: its path, and why no faster one serves it.
+    kernels_only: bool  # torch does none of its arithmetic, so its bits, threads and weights are the kernels'.
+    paged: bool  # All of a sequence's state is in the KV pool, so prefixes can be shared.
+    vocab_size: int  # The logits' width.
+    hidden_size: int  # The width of what `forward` returns.
 
     @property
     def kv_bytes_per_token(self) -> int: ...
@@ -36,7 +24,7 @@ class Model(Protocol):
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's KV. Returns the head's input [O, hidden_size], in the kernels' dtype, for its outputs.
 
-        On the unbatched path a row's spans follow on from position 0, and `forget` comes before the row's reuse.
+        Unless it is `paged`, a row's spans follow on from position 0, and `forget` comes before the row's reuse.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

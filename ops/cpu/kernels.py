@@ -1,8 +1,7 @@
-"""The kernel protocol on the CPU. Activations, sums and KV are fp32; weights keep their own width, or become int8."""
+"""The kernel protocol on the CPU. Activations, sums and KV are fp32; each matrix keeps its own format."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +18,9 @@ from trueodds.ops.cpu.pool import UNLIMITED, CpuPool
 from trueodds.ops.cpu.recording import Recording
 from trueodds.ops.cpu.rotary import StoreCall, run_store
 from trueodds.ops.cpu.target import CACHE_LINE
-from trueodds.ops.cpu.weights import PackedWeight, pack_weight
+from trueodds.ops.cpu.weights import PackedWeight, allocate_weight, fill_weight
 from trueodds.ops.cpu.workers import Workers
-from trueodds.ops.protocol import Activation, Attention, Forward, Norm
+from trueodds.ops.protocol import Attention, Forward, Matrix, Norm
 
 
 class CpuKernels:
@@ -31,28 +30,17 @@ class CpuKernels:
     dtype = torch.float32
     batch_invariant = True
 
-    def __init__(self, threads: int, quantization: Literal["int8"] | None = None) -> None:
-        if quantization not in (None, "int8"):
-            raise ValueError(f"quantization must be 'int8' or None, not {quantization!r}")
+    def __init__(self, threads: int) -> None:
         self.workers = Workers(threads)
-        self._quantized = quantization is not None
         self._arena = Arena()
         self._logits = torch.empty(0, dtype=self.dtype)
         self._recording: Recording | None = None
 
-    def pack(
-        self,
-        parts: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> PackedWeight:
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-        return pack_weight(parts, bias, activation, gated, self._stored(dtype), self._arena)
+    def pack(self, matrix: Matrix, into: PackedWeight | None = None) -> PackedWeight:
+        return fill_weight(into or allocate_weight(matrix, self._arena), matrix)
 
-    def packed_bytes(self, parameters: int, dtype: torch.dtype) -> int:
-        return parameters * FORMATS[format_index(self._stored(dtype))].chunk_bytes // (CHUNK * PANEL)
+    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
+        return parameters * FORMATS[format_index(format)].chunk_bytes // (CHUNK * PANEL)
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> CpuPool:
         return CpuPool(layers, blocks, self.workers)
@@ -116,9 +104,6 @@ class CpuKernels:
         finally:
             self._recording = None
         return recording.replay
-
-    def _stored(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.int8 if self._quantized else dtype
 
     def _matmul(
         self,

@@ -12,9 +12,9 @@ from trueodds.ops.cpu.calls import Bytes, Floats
 from trueodds.ops.cpu.formats import CHUNK, FORMATS, PANEL, format_index
 from trueodds.ops.cpu.memory import Arena
 from trueodds.ops.cpu.tiles import multiplier, widest_tile
-from trueodds.ops.protocol import Activation
+from trueodds.ops.protocol import Matrix
 
-_SLICE_ELEMENTS = 2**17  # Small enough to be turned round inside the cache.
+_SLICE_ELEMENTS = 2**17  # Small enough to be transposed inside the cache.
 # Both activations are x * sigmoid(linear * x + cubic * x**3).
 _GELU = 2 * math.sqrt(2 / math.pi)
 _SIGMOID_TERMS = {None: (0.0, 0.0), "silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
@@ -38,30 +38,35 @@ class PackedWeight(NamedTuple):
     cubic: float
 
 
-def pack_weight(
-    parts: Sequence[Tensor],
-    bias: Tensor | None,
-    activation: Activation | None,
-    gated: bool,
-    dtype: torch.dtype,
-    arena: Arena,
-) -> PackedWeight:
-    index = format_index(dtype)
-    layout, inputs = FORMATS[index], parts[0].shape[1]
-    outputs = sum(map(len, parts)) // (1 + gated)
-    panels, chunks = -(-outputs * (1 + gated) // PANEL), -(-inputs // CHUNK)
+def allocate_weight(matrix: Matrix, arena: Arena) -> PackedWeight:
+    index, inputs, outputs = _kind(matrix)
+    layout = FORMATS[index]
+    panels, chunks = -(-outputs * (1 + matrix.gated) // PANEL), -(-inputs // CHUNK)
     data = arena.take(panels * chunks * layout.chunk_bytes).view(panels, chunks, -1)
-    step = max(1, _SLICE_ELEMENTS // (PANEL * inputs))
-    for first in range(0, panels, step):
-        rows = _panel_rows(parts, outputs, gated, range(first, min(panels, first + step)))
-        if inputs % CHUNK:
-            rows = functional.pad(rows, (0, -inputs % CHUNK))
-        layout.pack(rows.unflatten(2, (chunks, CHUNK)).permute(0, 2, 3, 1), data[first : first + step])
-    if bias is not None:
-        bias = _panel_rows([bias.detach().float()[:, None]], outputs, gated, range(panels)).clone()
+    bias = None if matrix.bias is None else torch.empty(panels, PANEL, dtype=torch.float32)
     sizes = inputs, outputs, panels, chunks, layout.chunk_bytes
     tiles = multiplier(index).address, widest_tile(layout)
-    return PackedWeight(data, bias, *sizes, index, *tiles, gated, *_SIGMOID_TERMS[activation])
+    return PackedWeight(data, bias, *sizes, index, *tiles, matrix.gated, *_SIGMOID_TERMS[matrix.activation])
+
+
+def fill_weight(weight: PackedWeight, matrix: Matrix) -> PackedWeight:
+    index, inputs, outputs = kind = _kind(matrix)
+    if kind != (weight.format_index, weight.inputs, weight.outputs):
+        raise ValueError("The matrix has another shape or format than the weight that it is to fill.")
+    panels, step = range(weight.panels), max(1, _SLICE_ELEMENTS // (PANEL * inputs))
+    for first in panels[::step]:
+        rows = _panel_rows(matrix.parts, outputs, matrix.gated, panels[first : first + step])
+        if inputs % CHUNK:
+            rows = functional.pad(rows, (0, -inputs % CHUNK))
+        FORMATS[index].pack(rows.unflatten(2, (-1, CHUNK)).permute(0, 2, 3, 1), weight.data[first : first + step])
+    if matrix.bias is not None:
+        weight.bias.copy_(_panel_rows([matrix.bias[:, None]], outputs, matrix.gated, panels)[..., 0])
+    return weight
+
+
+def _kind(matrix: Matrix) -> tuple[int, int, int]:
+    """Its format's index, its inputs and its outputs."""
+    return format_index(matrix.format), matrix.parts[0].shape[1], sum(map(len, matrix.parts)) // (1 + matrix.gated)
 
 
 def _panel_rows(parts: Sequence[Tensor], outputs: int, gated: bool, panels: range) -> Tensor:

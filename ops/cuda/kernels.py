@@ -14,8 +14,8 @@ from trueodds.ops.cuda.norm import normalize
 from trueodds.ops.cuda.pointwise import finish
 from trueodds.ops.cuda.pool import PagedPool
 from trueodds.ops.cuda.rotary import rotate_and_store
-from trueodds.ops.protocol import Activation, Attention, Forward, Norm
-from trueodds.ops.reference import DenseWeight
+from trueodds.ops.protocol import Attention, Forward, Matrix, Norm
+from trueodds.ops.reference import DenseWeight, pack_dense
 
 # Off a card, contexts are split as for one so small that the interpreter has few programs to run.
 _INTERPRETED_PROCESSORS = 2
@@ -37,22 +37,10 @@ class CudaKernels:
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
-    def pack(
-        self,
-        parts: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> DenseWeight:
-        heights = [len(part) for part in parts]
-        matrix = torch.empty(sum(heights), parts[0].shape[1], dtype=self.dtype, device=self.device)
-        for rows, part in zip(matrix.split(heights), parts, strict=True):
-            rows.copy_(part.detach())
-        bias = None if bias is None else matrix.new_empty(len(matrix)).copy_(bias.detach())
-        return DenseWeight(matrix, bias, activation, gated)
+    def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
+        return pack_dense(matrix, into, self.device, self.dtype)
 
-    def packed_bytes(self, parameters: int, dtype: torch.dtype) -> int:
+    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> PagedPool:

@@ -74,7 +74,7 @@ def worst_error(runs, model, rope_switch=None):
 
 
 def plan_line(engine, title):
-    return dict(engine.plan.describe())[title]
+    return dict(engine.plan.summary)[title]
 
 
 def model_path(engine):

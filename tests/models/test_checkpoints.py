@@ -143,7 +143,14 @@ def test_a_field_given_twice_is_refused(folder):
 def test_a_byte_order_mark_is_named(folder, name):
     file = folder / name
     file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
-    assert f"{file} starts with a byte-order mark" in refusal(folder)
+    assert f"{file} is not valid JSON in UTF-8 without a byte-order mark" in refusal(folder)
+
+
+@pytest.mark.parametrize(("family", "encoding"), [("llama", "utf-8-sig"), ("bloom", "utf-8-sig"), ("bloom", "utf-16")])
+def test_generation_settings_are_read_as_editors_save_them(tmp_path, family, encoding):
+    folder = write_checkpoint(tmp_path, family)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}', encoding)
+    assert serve(folder).checkpoint.eos_token_ids == {5, 6}
 
 
 def test_a_models_own_code_runs_only_when_trusted(folder, tmp_path, monkeypatch):
@@ -154,7 +161,7 @@ def test_a_models_own_code_runs_only_when_trusted(folder, tmp_path, monkeypatch)
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
     edit_json(folder / "config.json", model_type="own", auto_map=classes)
 
-    assert "--trust-remote-code" in refusal(folder)
+    assert "EngineConfig.trust_remote_code" in refusal(folder)
     assert not marker.exists()
 
     engine = serve(folder, trust_remote_code=True)

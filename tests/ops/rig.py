@@ -4,7 +4,7 @@ import torch
 
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.paging import blocks_for
-from trueodds.ops.protocol import Attention, Norm
+from trueodds.ops.protocol import Attention, Matrix, Norm
 from trueodds.ops.reference import ReferenceKernels
 
 
@@ -59,14 +59,18 @@ class Network:
 
     WIDTH, VOCABULARY = 40, 70
 
-    def __init__(self, kernels, rows, length, dtype=torch.bfloat16, **attention):
+    def __init__(self, kernels, rows, length, dtype=torch.bfloat16, quantization=None, **attention):
         rig, self._kernels = Rig(kernels), kernels
         self._attention = rig.attention(6, 2, 16, **attention)
         self._norm = rig.norm(self.WIDTH)
-        self._table = kernels.pack([rig.host(self.VOCABULARY, self.WIDTH).to(dtype)])
-        self._qkv = kernels.pack([rig.matrix(160, self.WIDTH, dtype)], rig.host(160))
-        self._wide = kernels.pack([rig.matrix(50, 96, dtype) for _ in range(2)], activation="silu", gated=True)
-        self._out = kernels.pack([rig.matrix(self.WIDTH, 50, dtype)])
+        self._table = kernels.pack(Matrix([rig.host(self.VOCABULARY, self.WIDTH).to(dtype)], quantization=quantization))
+        self._qkv = kernels.pack(Matrix([rig.matrix(160, self.WIDTH, dtype)], rig.host(160), quantization=quantization))
+        self._wide = kernels.pack(
+            Matrix(
+                [rig.matrix(50, 96, dtype) for _ in range(2)], activation="silu", gated=True, quantization=quantization
+            )
+        )
+        self._out = kernels.pack(Matrix([rig.matrix(self.WIDTH, 50, dtype)], quantization=quantization))
         self._ids = (rig.host(length, rows).T.abs() * 1000).long() % self.VOCABULARY
         self.block_table = rig.block_table(rows, length)
         self._pool = kernels.allocate_kv([self._attention], self.block_table.numel())

@@ -8,6 +8,7 @@ from tests.ops.rig import Network, Rig, assert_matches_reference, assert_same_bi
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.cpu.kernels import CpuKernels
 from trueodds.ops.cpu.tiles import MATMUL_ROWS
+from trueodds.ops.protocol import Matrix
 
 FORMATS = [(torch.bfloat16, None), (torch.float16, None), (torch.float32, None), (torch.bfloat16, "int8")]
 
@@ -18,10 +19,10 @@ def test_every_tile_gives_a_row_the_same_bits(dtype, quantization):
     x = rig.host(250, 1000)  # More than one core's cache holds.
     for panels in range(1, 9):
         matrix = rig.matrix(16 * panels - 3, 1000, dtype)
-        alone, team = CpuKernels(1, quantization), CpuKernels(3, quantization)
-        whole = team.linear(x, team.pack([matrix]))
+        alone, team = CpuKernels(1), CpuKernels(3)
+        whole = team.linear(x, team.pack(Matrix([matrix], quantization=quantization)))
         torch.testing.assert_close(whole, x @ matrix.float().T, rtol=0, atol=0.04 if quantization else 2e-5)
-        weight = alone.pack([matrix])
+        weight = alone.pack(Matrix([matrix], quantization=quantization))
         for rows in range(1, 2 * MATMUL_ROWS + 2):
             assert_same_bits(alone.linear(x[-rows:], weight), whole[-rows:])
 
@@ -30,7 +31,7 @@ def test_every_tile_gives_a_row_the_same_bits(dtype, quantization):
 def test_a_matrix_is_packed_in_many_slices(gated):
     def compute(rig):
         parts = [rig.matrix(333, 1500), rig.matrix(333, 1500)]
-        weight = rig.kernels.pack(parts, rig.host(666), activation="silu", gated=gated)
+        weight = rig.kernels.pack(Matrix(parts, rig.host(666), activation="silu", gated=gated))
         return rig.kernels.linear(rig.floats(2, 1500), weight)
 
     assert_matches_reference(CpuKernels(2), compute)
@@ -39,7 +40,7 @@ def test_a_matrix_is_packed_in_many_slices(gated):
 def test_the_input_may_be_the_residual():
     def compute(rig):
         x = rig.floats(30, 500)
-        return rig.kernels.linear(x, rig.kernels.pack([rig.matrix(500, 500)]), residual=x)
+        return rig.kernels.linear(x, rig.kernels.pack(Matrix([rig.matrix(500, 500)])), residual=x)
 
     assert_matches_reference(CpuKernels(3), compute)
 
@@ -58,23 +59,32 @@ def test_a_context_of_several_segments_matches_the_reference(window):
 @WINDOWS
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_long_context_has_the_same_bits_in_prefill_and_decode_on_any_threads(window, quantization):
-    whole = Network(CpuKernels(3, quantization), 1, 600, window=window).logits((0, 0, 600))
+    whole = Network(CpuKernels(3), 1, 600, quantization=quantization, window=window).logits((0, 0, 600))
     for step in 1, 7, 100:
-        kernels = CpuKernels(1, quantization)
-        network = Network(kernels, 1, 600, window=window)
+        kernels = CpuKernels(1)
+        network = Network(kernels, 1, 600, quantization=quantization, window=window)
         network.forward = kernels.capture(network.forward, step, network.block_table)
         pieces = [network.logits((0, start, min(step, 600 - start))) for start in range(0, 600, step)]
         assert_same_bits(torch.cat(pieces), whole)
 
 
 def test_int8_keeps_each_weight_within_half_a_step_of_its_own_block():
-    kernels, matrix = CpuKernels(1, "int8"), Rig(None).host(40, 4, 32)
+    kernels, matrix = CpuKernels(1), Rig(None).host(40, 4, 32)
     matrix *= torch.tensor([1e-6, 1, 0, 1e4])[:, None]
-    table = kernels.pack([matrix.flatten(1)])
+    table = kernels.pack(Matrix([matrix.flatten(1)], quantization="int8"))
     stored = kernels.embed(torch.arange(40, dtype=torch.int32), table)
     assert ((stored.view_as(matrix) - matrix).abs() <= matrix.abs().amax(2, keepdim=True) / 250).all()
     assert torch.equal(kernels.linear(torch.eye(128), table).T, stored)
-    assert kernels.packed_bytes(64 * 128, torch.bfloat16) == kernels.pack([torch.ones(64, 128)]).data.numel()
+
+
+def test_each_matrix_has_a_format_of_its_own():
+    kernels, ones = CpuKernels(1), torch.ones(64, 128)
+    matrices = [Matrix([ones]), Matrix([ones.bfloat16()]), Matrix([ones], quantization="int8")]
+    weights = list(map(kernels.pack, matrices))
+    sizes = [kernels.packed_bytes(ones.numel(), matrix.format) for matrix in matrices]
+    assert [weight.data.numel() for weight in weights] == sizes == [32768, 16384, 8704]
+    with pytest.raises(ValueError, match="another shape or format"):
+        kernels.pack(matrices[0], into=weights[1])
 
 
 def test_kv_pages_are_touched_only_when_used():
@@ -95,7 +105,7 @@ def test_an_index_outside_its_table_is_an_error():
     rig, network = Rig(kernels), Network(kernels, 1, 16)
     for ids in [5], [-1]:
         with pytest.raises(IndexError):
-            kernels.embed(rig.integers(ids), kernels.pack([rig.matrix(5, 8)]))
+            kernels.embed(rig.integers(ids), kernels.pack(Matrix([rig.matrix(5, 8)])))
         with pytest.raises(IndexError):
             kernels.take(rig.floats(5, 8), rig.integers(ids))
     for span in Span(0, 16, 1), Span(2, 0, 1):
@@ -108,7 +118,7 @@ def test_an_index_outside_its_table_is_an_error():
 
 def test_activations_of_the_wrong_kind_are_refused():
     kernels = CpuKernels(1)
-    weight = kernels.pack([torch.ones(4, 8)])
+    weight = kernels.pack(Matrix([torch.ones(4, 8)]))
     for x in torch.ones(2, 7), torch.ones(8, 2).T, torch.ones(2, 8, dtype=torch.float16):
         with pytest.raises(ValueError, match="not"):
             kernels.linear(x, weight)

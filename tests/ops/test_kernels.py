@@ -5,6 +5,7 @@ import torch
 
 from tests.ops.rig import Network, Rig, assert_matches_reference
 from trueodds.ops.batch import Span, make_batch
+from trueodds.ops.protocol import Matrix
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -13,7 +14,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 def test_linear_reads_stacked_parts_of_any_strides(kernels, dtype):
     def compute(rig):
         parts = [rig.matrix(37, 75, dtype), rig.matrix(75, 50, dtype).T, rig.matrix(6, 75, dtype)[::2]]
-        return rig.kernels.linear(rig.floats(15, 75), rig.kernels.pack(parts))
+        return rig.kernels.linear(rig.floats(15, 75), rig.kernels.pack(Matrix(parts)))
 
     assert_matches_reference(kernels, compute)
 
@@ -23,7 +24,7 @@ def test_linear_reads_stacked_parts_of_any_strides(kernels, dtype):
 def test_linear_fuses_norm_bias_activation_and_residual(kernels, activation, gated):
     def compute(rig):
         parts = [rig.matrix(53, 44) * 3 for _ in range(1 + gated)]
-        weight = rig.kernels.pack(parts, rig.host(53 * len(parts)), activation=activation, gated=gated)
+        weight = rig.kernels.pack(Matrix(parts, rig.host(53 * len(parts)), activation=activation, gated=gated))
         norm = rig.norm(44, centered=not gated)
         return rig.kernels.linear(rig.floats(3, 44) + 1, weight, norm=norm, residual=rig.floats(3, 53))
 
@@ -33,7 +34,7 @@ def test_linear_fuses_norm_bias_activation_and_residual(kernels, activation, gat
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 def test_logits(kernels, soft_cap):
     def compute(rig):
-        return rig.kernels.logits(rig.floats(2, 32), rig.kernels.pack([rig.matrix(301, 32)]), soft_cap=soft_cap)
+        return rig.kernels.logits(rig.floats(2, 32), rig.kernels.pack(Matrix([rig.matrix(301, 32)])), soft_cap=soft_cap)
 
     assert_matches_reference(kernels, compute)
 
@@ -41,7 +42,7 @@ def test_logits(kernels, soft_cap):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_embed_and_take(kernels, dtype):
     def compute(rig):
-        table, ids = rig.kernels.pack([rig.matrix(71, 45, dtype)]), rig.integers([70, 0, 17, 32, 17])
+        table, ids = rig.kernels.pack(Matrix([rig.matrix(71, 45, dtype)])), rig.integers([70, 0, 17, 32, 17])
         added = rig.kernels.embed(ids, table, scale=1.5, residual=rig.floats(5, 45))
         return [rig.kernels.embed(ids, table), rig.kernels.take(added, rig.integers([4, 1, 2]))]
 
@@ -124,7 +125,23 @@ def test_a_captured_pass_serves_batches_of_every_size(kernels):
 
 def test_there_may_be_no_tokens(kernels):
     rig = Rig(kernels)
-    weight = kernels.pack([rig.matrix(9, 20)])
+    weight = kernels.pack(Matrix([rig.matrix(9, 20)]))
     assert kernels.linear(rig.floats(0, 20), weight, norm=rig.norm(20)).shape == (0, 9)
     assert kernels.logits(rig.floats(0, 20), weight).shape == (0, 9)
     assert kernels.embed(rig.integers([]), weight).shape == (0, 20)
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+def test_a_captured_forward_reads_what_is_packed_into_its_weight(kernels, gated):
+    rig = Rig(kernels)
+    old, new = (Matrix([rig.matrix(24, 40), rig.matrix(24, 40)], rig.host(48), "silu", gated) for _ in range(2))
+    table, weight, blocks = kernels.pack(Matrix([rig.host(9, 40)])), kernels.pack(old), rig.block_table(2, 16)
+
+    def forward(batch, weight=weight):
+        return kernels.take(kernels.linear(kernels.embed(batch.token_ids, table), weight), batch.output_index)
+
+    captured, batch = kernels.capture(forward, 4, blocks), make_batch([7], [Span(0, 0, 1)], [1], blocks)
+    before = captured(batch).clone()
+    kernels.pack(new, into=weight)
+    assert torch.equal(captured(batch), forward(batch, kernels.pack(new)))
+    assert not torch.equal(captured(batch), before)

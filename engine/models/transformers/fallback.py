@@ -4,13 +4,13 @@ import torch
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, one_line
+from trueodds.engine.checkpoint.settings import rope_switch
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.protocol import Model
 from trueodds.engine.models.transformers.general import GeneralModel
 from trueodds.engine.models.transformers.network import Network, quiet_transformers
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.engine.models.transformers.unbatched import UnbatchedModel
-from trueodds.engine.models.tuned.rotary import rope_switch
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 

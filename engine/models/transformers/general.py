@@ -11,7 +11,6 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.models.protocol import ModelPath
 from trueodds.engine.models.transformers.network import Network
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
@@ -60,14 +59,18 @@ AttentionMaskInterface.register(_IMPLEMENTATION, lambda mask_function, **_: _Mas
 
 
 class GeneralModel(Generic[Weight, Pool]):
-    path: ModelPath = "general"
+    kernels_only, paged = False, True
 
     def __init__(
-        self, network: Network, kernels: Kernels[Weight, Pool], probe: Probe, max_model_len: int, path_reason: str
+        self, network: Network, kernels: Kernels[Weight, Pool], probe: Probe, max_model_len: int, reason: str
     ) -> None:
-        """Raises Unsupported, or whatever the model does, unless it is right at every position that may be served."""
+        """Checks the model at every position that may be served. Raises Unsupported, or the model's own error."""
         self._network, self._kernels = network, kernels
-        self.path_reason, self.vocab_size, self.hidden_size = path_reason, network.vocab_size, network.hidden_size
+        self.description, self.vocab_size, self.hidden_size = (
+            f"general: {reason}",
+            network.vocab_size,
+            network.hidden_size,
+        )
         config = network.model.config.get_text_config(decoder=True)
         if getattr(network.model, "_is_stateful", False):
             raise Unsupported("it has recurrent layers")

@@ -6,7 +6,7 @@ from typing import Generic, cast
 import torch
 from torch import Tensor, nn
 
-from trueodds.ops.protocol import Kernels, Pool, Weight
+from trueodds.ops.protocol import Kernels, Matrix, Pool, Weight
 
 
 class PackedLinear(nn.Module, Generic[Weight, Pool]):
@@ -14,7 +14,7 @@ class PackedLinear(nn.Module, Generic[Weight, Pool]):
         super().__init__()
         self.out_features, self.in_features = matrix.shape
         self.bias = bias
-        self._kernels, self._packed = kernels, kernels.pack([matrix], bias)
+        self._kernels, self._packed = kernels, kernels.pack(Matrix([matrix], bias))
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported, one_line
-from trueodds.engine.models.protocol import ModelPath
 from trueodds.engine.models.transformers.network import Network
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
@@ -38,10 +37,10 @@ class _NoPool:
 
 
 class UnbatchedModel:
-    path: ModelPath = "unbatched"
+    kernels_only, paged = False, False
 
-    def __init__(self, network: Network, probe: Probe, rope_switch: int | None, path_reason: str) -> None:
-        """Raises Unsupported if the model is wrong however it is fed. `rope_switch` is None if out of reach."""
+    def __init__(self, network: Network, probe: Probe, rope_switch: int | None, reason: str) -> None:
+        """Raises Unsupported if it fails the probe however it is fed. `rope_switch` is None if it is never reached."""
         self._network, self._rope_switch = network, rope_switch
         self.vocab_size, self.hidden_size = network.vocab_size, network.hidden_size
         # Crossing the switch runs a whole long sequence at once, and eager attention would hold its square.
@@ -51,7 +50,7 @@ class UnbatchedModel:
         self._takes_positions = "position_ids" in parameters
         self._rows: dict[int, _History] = {}
         self._choose_feeding(probe)
-        self.path_reason = path_reason + self._feeding.value
+        self.description = f"unbatched: {reason}{self._feeding.value}"
         # Recurrent state does not grow, so it is the difference that counts.
         grown = self._cache_bytes(probe, probe.length) - self._cache_bytes(probe, 1)
         self.kv_bytes_per_token = max(0, grown) // max(1, probe.length - 1)

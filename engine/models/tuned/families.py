@@ -21,7 +21,7 @@ class Names:
     layers: str = "layers"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    qk_norms: tuple[str, str] | None = None
+    qk_norms: tuple[str | None, str | None] = (None, None)
     attention_out: str = "self_attn.o_proj"
     after_attention_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
@@ -144,7 +144,7 @@ class _Fields:
         return next((getattr(self._config, name) for name in names if name in self._defaults), None)
 
     def overlooked(self) -> list[str]:
-        """Those set to something that nobody asked about: what a later transformers adds to a family lands here."""
+        """The fields with a value that was never read, such as one that a later transformers adds to a family."""
         return [
             name
             for name, default in self._defaults.items()

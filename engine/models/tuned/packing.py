@@ -9,31 +9,33 @@ from torch import Tensor
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.models.tuned.decoder import Decoder, Layer
+from trueodds.engine.config import Quantization
+from trueodds.engine.models.tuned.decoder import Decoder
 from trueodds.engine.models.tuned.families import LayerShape, Projection, read_architecture
+from trueodds.engine.models.tuned.layers import Mlp, Output, SelfAttention
 from trueodds.engine.models.tuned.rotary import rotary_table
-from trueodds.ops.protocol import Activation, Attention, Kernels, Norm, Pool, Weight
+from trueodds.ops.protocol import Activation, Attention, Kernels, Matrix, Norm, Pool, Weight
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 _VISION = ("vision_tower.", "multi_modal_projector.")  # Gemma 3 is served as text.
 
 
-def pack_decoder(
-    checkpoint: Checkpoint, kernels: Kernels[Weight, Pool], weight_dtype: torch.dtype, max_model_len: int
-) -> Decoder[Weight, Pool]:
-    """Raises Unsupported if the config or the tensors are not just those of a tuned family."""
-    return _Packer(checkpoint, kernels, weight_dtype, max_model_len).decoder()
+class Packer(Generic[Weight, Pool]):
+    """Raises Unsupported unless the config and the tensors are exactly those of a tuned family."""
 
-
-class _Packer(Generic[Weight, Pool]):
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels[Weight, Pool], dtype: torch.dtype, positions: int
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels[Weight, Pool],
+        dtype: torch.dtype,
+        quantization: Quantization | None,
+        positions: int,
     ) -> None:
         self._architecture = architecture = read_architecture(checkpoint.config)
         if checkpoint.weights.pickled:
             raise Unsupported("its weights are not in safetensors files")
         self._family = architecture.family
-        self._weights, self._kernels = checkpoint.weights, kernels
+        self._weights, self._kernels, self._quantization = checkpoint.weights, kernels, quantization
         self._dtype = None if dtype == checkpoint.weight_dtype else dtype
         self._stored_names = {_WRAPPERS.sub("", name): name for name in checkpoint.weights.tensors}
         self._unread = {name for name in checkpoint.weights.tensors if not _WRAPPERS.sub("", name).startswith(_VISION)}
@@ -53,7 +55,7 @@ class _Packer(Generic[Weight, Pool]):
             embedding=embedding,
             embedding_scale=hidden**0.5 if self._family.scales_embedding else 1.0,
             positions=self._table(names.positions, architecture.learned_positions) if names.positions else None,
-            layers=[self._layer(f"{names.layers}.{index}.", layer) for index, layer in enumerate(architecture.layers)],
+            layers=[(self._attention(at, shape), self._mlp(at)) for at, shape in enumerate(architecture.layers)],
             final_norm=self._norm(names.final_norm, hidden),
             head=head,
             logit_cap=architecture.logit_cap,
@@ -73,43 +75,42 @@ class _Packer(Generic[Weight, Pool]):
         tables = [self._table(name, shape[0]) for name in names]
         return tables[0], tables[-1]
 
-    def _layer(self, prefix: str, shape: LayerShape) -> Layer[Weight]:
+    def _attention(self, index: int, shape: LayerShape) -> SelfAttention[Weight]:
         architecture, names = self._architecture, self._family.names
-        hidden, mlp, head_dim = architecture.hidden_size, architecture.mlp_size, architecture.head_dim
+        prefix, hidden, head_dim = f"{names.layers}.{index}.", architecture.hidden_size, architecture.head_dim
         queries, keys = architecture.heads * head_dim, architecture.kv_heads * head_dim
-        q_norm, k_norm = names.qk_norms or (None, None)
-
-        def optional_norm(name: str | None, width: int) -> Norm | None:
-            return None if name is None else self._norm(prefix + name, width)
-
-        return Layer(
-            attention_norm=self._norm(prefix + names.attention_norm, hidden),
-            qkv=self._linear("qkv", prefix, names.qkv, [queries, keys, keys], hidden),
-            attention=Attention(
-                heads=architecture.heads,
-                kv_heads=architecture.kv_heads,
-                head_dim=head_dim,
-                scale=shape.scale,
-                window=shape.window,
-                soft_cap=architecture.attention_cap,
-                q_norm=optional_norm(q_norm, head_dim),
-                k_norm=optional_norm(k_norm, head_dim),
-                rotary=self._rotary[shape.rope_key] if shape.rotates else None,
-            ),
-            attention_out=self._linear("attention_out", prefix, [names.attention_out], [hidden], queries),
-            after_attention_norm=optional_norm(names.after_attention_norm, hidden),
-            mlp_norm=self._norm(prefix + names.mlp_norm, hidden),
-            mlp_in=self._linear(
-                "mlp",
-                prefix,
-                names.mlp_in,
-                [mlp, mlp] if self._family.gated else [mlp],
-                hidden,
-                architecture.activation,
-            ),
-            mlp_out=self._linear("mlp", prefix, [names.mlp_out], [hidden], mlp),
-            after_mlp_norm=optional_norm(names.after_mlp_norm, hidden),
+        norm = self._norm(prefix + names.attention_norm, hidden)
+        qkv = self._linear("qkv", prefix, names.qkv, [queries, keys, keys], hidden)
+        q_norm, k_norm = (self._norm(prefix + name, head_dim) if name else None for name in names.qk_norms)
+        attention = Attention(
+            heads=architecture.heads,
+            kv_heads=architecture.kv_heads,
+            head_dim=head_dim,
+            scale=shape.scale,
+            window=shape.window,
+            soft_cap=architecture.attention_cap,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            rotary=self._rotary[shape.rope_key] if shape.rotates else None,
         )
+        output = self._output("attention_out", prefix, names.attention_out, queries, names.after_attention_norm)
+        return SelfAttention(index, norm, qkv, attention, output)
+
+    def _mlp(self, index: int) -> Mlp[Weight]:
+        architecture, names = self._architecture, self._family.names
+        prefix, hidden, width = f"{names.layers}.{index}.", architecture.hidden_size, architecture.mlp_size
+        return Mlp(
+            self._norm(prefix + names.mlp_norm, hidden),
+            self._linear(
+                "mlp", prefix, names.mlp_in, [width] * (1 + self._family.gated), hidden, architecture.activation
+            ),
+            self._output("mlp", prefix, names.mlp_out, width, names.after_mlp_norm),
+        )
+
+    def _output(self, role: Projection, prefix: str, name: str, inputs: int, norm: str | None) -> Output[Weight]:
+        hidden = self._architecture.hidden_size
+        weight = self._linear(role, prefix, [name], [hidden], inputs)
+        return Output(weight, self._norm(prefix + norm, hidden) if norm else None)
 
     def _linear(
         self,
@@ -127,8 +128,8 @@ class _Packer(Generic[Weight, Pool]):
         bias = None
         if role in self._architecture.biased:
             bias = torch.cat([self._read(f"{prefix}{name}.bias", width).float() for name, width in stored])
-        gated = activation is not None and self._family.gated
-        return self._kernels.pack(parts[0].split(widths) if fused else parts, bias, activation=activation, gated=gated)
+        stacked, gated = parts[0].split(widths) if fused else parts, activation is not None and self._family.gated
+        return self._kernels.pack(Matrix(stacked, bias, activation, gated, self._quantization))
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
         if self._family.transposed:
@@ -136,9 +137,8 @@ class _Packer(Generic[Weight, Pool]):
         return self._read(name, outputs, inputs).to(dtype=self._dtype)
 
     def _table(self, name: str, rows: int) -> Weight:
-        return self._kernels.pack(
-            [self._read(f"{name}.weight", rows, self._architecture.hidden_size).to(dtype=self._dtype)]
-        )
+        table = self._read(f"{name}.weight", rows, self._architecture.hidden_size).to(dtype=self._dtype)
+        return self._kernels.pack(Matrix([table], quantization=self._quantization))
 
     def _norm(self, name: str, width: int) -> Norm:
         def vector(part: str) -> Tensor:

@@ -15,19 +15,6 @@ _SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
 _ROWS_AT_ONCE = 4096  # Bounds the fp64 scratch.
 
 
-def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
-    """One for the whole model, one for each type of layer, or none."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    nested = [value for value in parameters.values() if isinstance(value, dict)]
-    return nested or ([parameters] if parameters else [])
-
-
-def rope_switch(config: PreTrainedConfig) -> int | None:
-    """The length past which LongRoPE turns all of a sequence's positions by other angles, the earlier ones too."""
-    ropes = [rope for rope in rope_settings(config) if rope.get("rope_type") == "longrope"]
-    return min((int(rope["original_max_position_embeddings"]) for rope in ropes), default=None)
-
-
 def rotary_table(config: PreTrainedConfig, layer_type: str | None, rotated: int, positions: int) -> Tensor:
     """fp32 [positions, rotated]: cosines, then sines. A row's bits depend on nothing but its position."""
     frequencies, scale = _frequencies(config, layer_type, rotated)

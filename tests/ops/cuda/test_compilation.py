@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.gpu.aot import ARCHITECTURES, compile_launches
-from trueodds.engine.models.tuned.decoder import Decoder, Layer
+from trueodds.engine.models.tuned.decoder import Decoder
+from trueodds.engine.models.tuned.layers import Mlp, Output, SelfAttention
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.cuda.kernels import CudaKernels
-from trueodds.ops.protocol import Attention, Norm
+from trueodds.ops.protocol import Attention, Matrix, Norm
 
 META = torch.device("meta")
 
@@ -58,7 +59,7 @@ def build(shape, exact):
 
     def matrix(outputs, inputs, bias=shape.bias, **options):
         biases = torch.empty(outputs, device=META) if bias else None
-        return kernels.pack([torch.empty(outputs, inputs, device=META)], biases, **options)
+        return kernels.pack(Matrix([torch.empty(outputs, inputs, device=META)], biases, **options))
 
     attention = Attention(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
     if shape.rotated:
@@ -69,17 +70,11 @@ def build(shape, exact):
         attention = replace(attention, soft_cap=50.0, window=4096)
     after, gated = norm(shape.hidden) if shape.gemma else None, not shape.gpt2
     activation = "gelu_tanh" if shape.gemma or shape.gpt2 else "silu"
-    layer = Layer(
-        attention_norm=norm(shape.hidden),
-        qkv=matrix((shape.heads + 2 * shape.kv_heads) * shape.head_dim, shape.hidden),
-        attention=attention,
-        attention_out=matrix(shape.hidden, shape.heads * shape.head_dim),
-        after_attention_norm=after,
-        mlp_norm=norm(shape.hidden),
-        mlp_in=matrix(shape.mlp * (1 + gated), shape.hidden, activation=activation, gated=gated),
-        mlp_out=matrix(shape.hidden, shape.mlp),
-        after_mlp_norm=after,
-    )
+    qkv = matrix((shape.heads + 2 * shape.kv_heads) * shape.head_dim, shape.hidden)
+    output = Output(matrix(shape.hidden, shape.heads * shape.head_dim), after)
+    mixer = SelfAttention(0, norm(shape.hidden), qkv, attention, output)
+    up = matrix(shape.mlp * (1 + gated), shape.hidden, activation=activation, gated=gated)
+    mlp = Mlp(norm(shape.hidden), up, Output(matrix(shape.hidden, shape.mlp), after))
     table = matrix(shape.vocabulary, shape.hidden, bias=False)
     return Decoder(
         kernels=kernels,
@@ -88,7 +83,7 @@ def build(shape, exact):
         embedding=table,
         embedding_scale=shape.hidden**0.5 if shape.gemma else 1.0,
         positions=matrix(1024, shape.hidden, bias=False) if shape.gpt2 else None,
-        layers=[layer, replace(layer, attention=replace(attention, window=None))],
+        layers=[(mixer, mlp), (replace(mixer, index=1, attention=replace(attention, window=None)), mlp)],
         final_norm=norm(shape.hidden),
         head=table,
         logit_cap=30.0 if shape.gemma else None,

@@ -8,6 +8,7 @@ from tests.ops.rig import Rig
 from tests.ops.test_kernels import attend, paged
 from trueodds.ops.cuda.kernels import CudaKernels
 from trueodds.ops.paging import BLOCK_SIZE
+from trueodds.ops.protocol import Matrix
 from trueodds.ops.reference import ReferenceKernels
 
 
@@ -76,6 +77,6 @@ def test_blocks_beyond_two_billion_elements():
 @pytest.mark.parametrize(("tokens", "outputs", "depth"), sized([(1100, 70, 70)], [(1100, 70, 70), (300, 16400, 2048)]))
 def test_the_matmul_covers_more_than_one_band_of_tiles(tokens, outputs, depth):
     def compute(rig):
-        return rig.kernels.logits(rig.floats(tokens, depth), rig.kernels.pack([rig.matrix(outputs, depth)]))
+        return rig.kernels.logits(rig.floats(tokens, depth), rig.kernels.pack(Matrix([rig.matrix(outputs, depth)])))
 
     assert_within_rounding(compute, torch.float16)
