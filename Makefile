@@ -6,7 +6,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 PACKAGES := server engine sampling ops
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-all lint
 
 install: .venv/installed
 
@@ -22,9 +22,14 @@ install: .venv/installed
 serve: install
 	$(BIN)/trueodds serve $(MODEL) $(ARGS)
 
-# Reordered by their number of tests, the slow compilations would come last and leave a core idle.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# Reordered by their number of tests, the slow compilations would come last and leave a core idle.
+test-all: install
+	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

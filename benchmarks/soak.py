@@ -18,7 +18,7 @@ import psutil
 from benchmarks.crowd import CLIENT_TIMEOUT, PATIENCE, Fault, Json, Visitor
 from benchmarks.report import table
 from benchmarks.workloads import MODEL
-from tests.production.process import COMMAND, Server, held, metric, samples_of
+from tests.server.process import COMMAND, Server, held, metric, samples_of
 
 FLAGS = f"--port 0 --kv-cache-memory 192MiB --max-waiting-sequences 128 --client-timeout {CLIENT_TIMEOUT}"
 WARM_UP_SHARE = 0.25

@@ -15,4 +15,4 @@ lint-docker: .venv-docker/installed
 
 # It needs root and bubblewrap, and no Docker engine.
 test-image: install
-	$(BIN)/pytest tests/production/image/rehearsal.py $(ARGS)
+	$(BIN)/pytest tests/docker/rehearsal.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Every flag of the commands, declared once. A field `max_n` is `--max-n` and `TRUEODDS_MAX_N`."""
+"""Every flag, declared once: typer takes each class as a command. A field `max_n` is `--max-n` and `TRUEODDS_MAX_N`."""
 
 import inspect
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
+from pydantic import ByteSize, Field, TypeAdapter
 
 from trueodds.engine.config import Device, DType, EngineConfig, Quantization
 from trueodds.engine.errors import StartupError
@@ -18,18 +19,18 @@ from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.text.dates import parse_date
 
 Config = TypeVar("Config")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
-def parse_size(text: str) -> int:
-    """Bytes, from "4096", "512MiB" (powers of 1,024) or "1.5GB" (powers of 1,000)."""
-    match = _SIZE.fullmatch(text.strip())
-    if match:
-        number, prefix, binary = match.groups()
-        power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
-            return size
-    raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GB.")
+class _Size(ByteSize):
+    byte_sizes = ByteSize.byte_sizes | {f"{unit}i": ByteSize.byte_sizes[f"{unit}ib"] for unit in "kmgt"}  # Kubernetes'.
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"  # Or "1,5GB" would pass for one byte.
+
+
+def _size(text: str) -> int:
+    try:
+        return int(TypeAdapter(Annotated[_Size, Field(gt=0)]).validate_python(text))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GB.") from None
 
 
 def _date(text: str) -> datetime:
@@ -40,7 +41,12 @@ def _date(text: str) -> datetime:
 
 
 def _panel(title: str) -> Callable[..., Any]:
-    return lambda help, **settings: typer.Option(help=help, rich_help_panel=title, **settings)
+    """A switch states its name, or typer would give it a --no- twin."""
+    return lambda help, *name, **more: typer.Option(*name, help=help, rich_help_panel=title, show_envvar=False, **more)
+
+
+def _bytes(default: int | None = None) -> dict[str, Any]:
+    return {"parser": _size, "metavar": "SIZE", "show_default": default and f"{default // 2**20}MiB"}
 
 
 _model = _panel("Model")
@@ -52,19 +58,27 @@ _limit = _panel("Limits")
 _cluster = _panel("Cluster")
 _COUNT = {"min": 1, "metavar": "N"}
 _SECONDS = {"min": 0.001, "max": 86_400, "metavar": "SECONDS"}
-_BYTES = {"parser": parse_size, "metavar": "SIZE"}
 _FILE = {"exists": True, "dir_okay": False, "metavar": "FILE"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServeFlags:
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.", metavar="MODEL")]
+    """Serve a model over OpenAI's API."""
+
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A Hugging Face name, or a folder.", metavar="MODEL", envvar="TRUEODDS_MODEL", show_envvar=False
+        ),
+    ]
 
     revision: Annotated[str | None, _model("The branch, tag or commit to load.", metavar="REF")] = None
     served_model_name: Annotated[str | None, _model("The model's name in the API. Default: MODEL.", metavar="NAME")] = (
         None
     )
-    trust_remote_code: Annotated[bool, _model("Run Python code that comes with the model.")] = False
+    trust_remote_code: Annotated[bool, _model("Run Python code that comes with the model.", "--trust-remote-code")] = (
+        False
+    )
     dtype: Annotated[
         DType, _model("The weights' width: bfloat16, float16, float32, or auto for the checkpoint's.", metavar="TYPE")
     ] = EngineConfig.dtype
@@ -79,25 +93,31 @@ class ServeFlags:
         datetime | None,
         _model("The date that a chat template prints. Default: now, in UTC.", parser=_date, metavar="DATE"),
     ] = None
-    trust_special_tokens: Annotated[bool, _model("Let chat messages spell special tokens.")] = False
+    trust_special_tokens: Annotated[
+        bool, _model("Let chat messages spell special tokens.", "--trust-special-tokens")
+    ] = False
 
     device: Annotated[Device, _engine("cpu, cuda, or auto for a GPU if there is one.", metavar="KIND")] = (
         EngineConfig.device
     )
     threads: Annotated[int | None, _engine("CPU threads. Default: the cores that the cgroup allows.", **_COUNT)] = None
-    kv_cache_memory: Annotated[int | None, _engine("The KV pool's size. Default: from free memory.", **_BYTES)] = None
+    kv_cache_memory: Annotated[int | None, _engine("The KV pool's size. Default: from free memory.", **_bytes())] = None
     cpu_memory: Annotated[
         int | None,
-        _engine("The memory that one replica may take on the CPU. Default: its share of what is free.", **_BYTES),
+        _engine("The memory that one replica may take on the CPU. Default: its share of what is free.", **_bytes()),
     ] = None
     max_num_seqs: Annotated[int | None, _engine("Sequences that run at once. Default: by device.", **_COUNT)] = None
     max_num_batched_tokens: Annotated[int | None, _engine("Tokens in one step. Default: by device.", **_COUNT)] = None
-    no_speculation: Annotated[bool, _engine("Draft no tokens by n-gram lookup. Drafts never change a bit.")] = False
+    no_speculation: Annotated[
+        bool, _engine("Draft no tokens by n-gram lookup. Drafts never change a bit.", "--no-speculation")
+    ] = False
     gpu_memory_utilization: Annotated[float, _engine("The share of the GPU's memory to use.", metavar="SHARE")] = (
         EngineConfig.gpu_memory_utilization
     )
-    enforce_eager: Annotated[bool, _engine("Use no CUDA graphs.")] = False
-    exact: Annotated[bool, _engine("Same request, same bits on a GPU too. The CPU always gives that.")] = False
+    enforce_eager: Annotated[bool, _engine("Use no CUDA graphs.", "--enforce-eager")] = False
+    exact: Annotated[bool, _engine("Same request, same bits on a GPU too. The CPU always gives that.", "--exact")] = (
+        False
+    )
 
     logprobs_mode: Annotated[
         LogprobsMode, _sampling(f"For requests that name none: {', '.join(LogprobsMode)}.", metavar="MODE")
@@ -106,27 +126,32 @@ class ServeFlags:
         Literal["openai", "auto"], _sampling("Sampling defaults: OpenAI's, or the model's generation_config.json.")
     ] = ServerConfig.generation_config
     logits_processor: Annotated[
-        list[str], _sampling("Register NAME=module:Class or NAME=file.py:Class. Repeatable.", metavar="SPEC")
-    ] = field(default_factory=list)
+        list[str] | None, _sampling("Register NAME=module:Class or NAME=file.py:Class. Repeatable.", metavar="SPEC")
+    ] = None
     default_logits_processor: Annotated[
-        list[str], _sampling("Apply NAME, or NAME=JSON with arguments, to every request. Repeatable.", metavar="SPEC")
-    ] = field(default_factory=list)
+        list[str] | None,
+        _sampling("Apply NAME, or NAME=JSON with arguments, to every request. Repeatable.", metavar="SPEC"),
+    ] = None
     ignore_foreign_fields: Annotated[
-        bool, _sampling("Ignore another server's field that cannot be honoured, in place of a 400.")
+        bool,
+        _sampling(
+            "Ignore another server's field that cannot be honoured, in place of a 400.", "--ignore-foreign-fields"
+        ),
     ] = False
 
     host: Annotated[str, _network("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
     port: Annotated[int, _network("The port to listen on; 0 takes a free one.", min=0, max=65535, metavar="N")] = 8000
-    api_key: Annotated[list[str], _network("A bearer token that requests must carry. Repeatable.", metavar="KEY")] = (
-        field(default_factory=list, repr=False)
-    )
+    api_key: Annotated[
+        list[str] | None, _network("A bearer token that requests must carry. Repeatable.", metavar="KEY")
+    ] = field(default=None, repr=False)
     allowed_origins: Annotated[
-        list[str], _network("A foreign site whose pages may call the API; * is any. Repeatable.", metavar="ORIGIN")
-    ] = field(default_factory=list)
+        list[str] | None,
+        _network("A foreign site whose pages may call the API; * is any. Repeatable.", metavar="ORIGIN"),
+    ] = None
     ssl_certfile: Annotated[Path | None, _network("Serve HTTPS with this PEM certificate chain.", **_FILE)] = None
     ssl_keyfile: Annotated[Path | None, _network("The certificate's private key.", **_FILE)] = None
     ssl_ca_certs: Annotated[Path | None, _network("Require client certificates from these CAs.", **_FILE)] = None
-    no_playground: Annotated[bool, _network("Serve no playground page at /.")] = False
+    no_playground: Annotated[bool, _network("Serve no playground page at /.", "--no-playground")] = False
 
     client_timeout: Annotated[
         float, _operation("Drop a client that takes this long to send a request, or to read on.", **_SECONDS)
@@ -140,7 +165,7 @@ class ServeFlags:
         _operation("debug, info, warning or error. Requests are logged at info.", metavar="LEVEL"),
     ] = "info"
 
-    max_body_bytes: Annotated[int, _limit("A request's body.", **_BYTES)] = Limits.max_body_bytes
+    max_body_bytes: Annotated[int, _limit("A request's body.", **_bytes(Limits.max_body_bytes))] = Limits.max_body_bytes
     max_json_depth: Annotated[int, _limit("Levels of JSON nesting.", max=200, **_COUNT)] = Limits.max_json_depth
     max_json_items: Annotated[int, _limit("Strings, arrays and objects in a body.", **_COUNT)] = Limits.max_json_items
     max_n: Annotated[int, _limit("n, and best_of.", **_COUNT)] = Limits.max_n
@@ -156,13 +181,15 @@ class ServeFlags:
     max_continuations: Annotated[int, _limit("Continuations in a scoring or decisions request.", **_COUNT)] = (
         Limits.max_continuations
     )
-    max_grammar_bytes: Annotated[int, _limit("A schema or grammar.", **_BYTES)] = Limits.max_grammar_bytes
+    max_grammar_bytes: Annotated[int, _limit("A schema or grammar.", **_bytes(Limits.max_grammar_bytes))] = (
+        Limits.max_grammar_bytes
+    )
     max_grammar_seconds: Annotated[float, _limit("Compiling a schema or grammar.", **_SECONDS)] = (
         Limits.max_grammar_seconds
     )
-    max_stored_response_bytes: Annotated[int, _limit("All that /v1/responses keeps.", **_BYTES)] = (
-        Limits.max_stored_response_bytes
-    )
+    max_stored_response_bytes: Annotated[
+        int, _limit("All that /v1/responses keeps.", **_bytes(Limits.max_stored_response_bytes))
+    ] = Limits.max_stored_response_bytes
     max_waiting_sequences: Annotated[int, _limit("The queue; beyond it, requests get 429.", **_COUNT)] = (
         Limits.max_waiting_sequences
     )
@@ -171,7 +198,7 @@ class ServeFlags:
     )
 
     def __post_init__(self) -> None:
-        if not all(re.fullmatch(r"\S+", key) for key in self.api_key):
+        if not all(re.fullmatch(r"\S+", key) for key in self.api_key or ()):
             raise StartupError("An --api-key must not be empty or hold spaces.")
         if self.ssl_certfile is None and (self.ssl_keyfile or self.ssl_ca_certs):
             raise StartupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
@@ -188,7 +215,7 @@ class ServeFlags:
     @property
     def origins(self) -> list[str]:
         """The allowed origins, as browsers spell them. vLLM's JSON list and a list with commas are read too."""
-        named = re.findall(r"""[^\s,"']+""", " ".join(entry.strip("[ ]") for entry in self.allowed_origins))
+        named = re.findall(r"""[^\s,"']+""", " ".join(entry.strip("[ ]") for entry in self.allowed_origins or ()))
         return [origin.lower().removesuffix("/") for origin in named]
 
     def engine_config(self) -> EngineConfig:
@@ -225,6 +252,8 @@ class ServeFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterFlags(ServeFlags):
+    """Serve several replicas of a model behind one address, on Ray Serve."""
+
     replicas: Annotated[int, _cluster("Engine replicas; with --max-replicas, the fewest.", **_COUNT)] = 2
     max_replicas: Annotated[int | None, _cluster("Add replicas under load, up to this many.", **_COUNT)] = None
     max_ongoing_requests: Annotated[

@@ -15,3 +15,28 @@ def tiny_folder(tmp_path_factory):
     from tests.tiny import write_checkpoint  # Imports transformers, which most kernel tests do without.
 
     return str(write_checkpoint(tmp_path_factory.mktemp("llama"), tokenizer=True))
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    """A tiny model with 4,096 positions, whose tokens are mostly single bytes."""
+    from tests.tiny import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("long"), tokenizer=True, max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def load(long_model):
+    from trueodds.engine import Engine, EngineConfig
+
+    plain = {"device": "cpu", "threads": 1, "speculation": False, "kv_cache_memory": 2**27}
+    return lambda **settings: Engine(EngineConfig(str(long_model), **plain | settings))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A file runs on one worker, and so do all the files that use one server: each then starts only once."""
+    if config.pluginmanager.hasplugin("xdist"):
+        shared = {item.path: name for name in ("keyed", "server") for item in items if name in item.fixturenames}
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(shared.get(item.path, str(item.path.relative_to(config.rootpath)))))

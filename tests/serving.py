@@ -6,8 +6,8 @@ import pytest
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """`trueodds serve` with the real model, in a process of its own."""
-    from tests.production.process import SLOW, serve
-    from tests.server.wire import MODEL
+    from tests.server.asking import MODEL
+    from tests.server.process import SLOW, serve
 
     flags = ["--kv-cache-memory", "512MiB", "--logits-processor", SLOW]
     with serve(tmp_path_factory.mktemp("server"), MODEL, *flags) as running:
@@ -25,7 +25,7 @@ def sdk(server):
     """The OpenAI SDK, checking each reply against its own types."""
     import openai
 
-    from tests.production.process import PATIENCE
+    from tests.server.process import PATIENCE
 
     settings = {"timeout": PATIENCE, "max_retries": 0, "_strict_response_validation": True}
     direct = openai.DefaultHttpxClient(trust_env=False)

@@ -22,7 +22,8 @@ def response_ids_in(text: bytes) -> set[str]:
 def affinity_key(body: bytes, tenant: str) -> str | None:
     """None if the body has no prompt. It has not been validated yet, so it may hold anything."""
     try:
-        request = json.loads(body) if len(body) <= _MAX_PARSED_BYTES else None
+        # Decoded here, since json would guess the encoding anew and could read a text that no guard has checked.
+        request = json.loads(body.decode()) if len(body) <= _MAX_PARSED_BYTES else None
     except ValueError:
         return None
     if not isinstance(request, dict):

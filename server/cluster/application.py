@@ -8,9 +8,9 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from trueodds.engine.errors import StartupError
+from trueodds.server.cluster.arguments import flags_from
 from trueodds.server.cluster.ingress import Ingress
 from trueodds.server.cluster.replica import Replica
-from trueodds.server.flag_sources import flags_from
 from trueodds.server.flags import ClusterFlags
 
 _HEALTH_CHECK_SECONDS = 2
@@ -23,7 +23,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the flags of `trueodds cluster`, with underscores: `{"model": ..., "max_model_len": 4096}`."""
     if misplaced := sorted(args.keys() & _SERVE_OWN_SETTINGS):
         raise StartupError(f"{', '.join(misplaced)}: set the address and TLS under http_options, not under args.")
-    return bind(flags_from(ClusterFlags, args))
+    return bind(flags_from(args))
 
 
 def bind(flags: ClusterFlags) -> serve.Application:

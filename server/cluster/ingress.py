@@ -21,11 +21,12 @@ from trueodds.engine.errors import Overloaded
 from trueodds.server.cluster.affinity import affinity_key, response_ids_in
 from trueodds.server.errors import ApiError, as_api_error
 from trueodds.server.flags import ClusterFlags
-from trueodds.server.guards.stack import GuardedApp
+from trueodds.server.http.errors import error_response
+from trueodds.server.http.guards.keys import tenant_of
+from trueodds.server.http.guards.stack import GuardedApp
+from trueodds.server.http.metrics import exposition
 from trueodds.server.logs import configure_logging
-from trueodds.server.metrics import exposition
-from trueodds.server.responses.store import Stored
-from trueodds.server.service import tenant_of
+from trueodds.server.pipeline.store import Stored
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Ingress:
                 case _:
                     await self._relay(scope, receive, send)
         except ApiError as refusal:
-            await refusal.response()(scope, receive, send)
+            await error_response(refusal)(scope, receive, send)
 
     async def _check_health(self) -> None:
         """Goes by Ray's own health checks: asking the replicas would wait for the slowest."""
@@ -84,13 +85,13 @@ class Ingress:
         path = request.scope["path"]
         if not path.startswith("/v1/responses") or not (named := response_ids_in(path.encode() + b" " + body)):
             return {}
-        lent = await self._ask_all("lend", tenant_of(request), named, forget=request.method == "DELETE")
+        lent = await self._ask_all("lend", tenant_of(request.scope), named, forget=request.method == "DELETE")
         return dict(ChainMap(*lent))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await request.body()
-        session = request.headers.get("x-session-id") or affinity_key(body, tenant_of(request))
+        session = request.headers.get("x-session-id") or affinity_key(body, tenant_of(request.scope))
         handle = self._replicas.options(stream=True, session_id=session or "")
         reply = handle.relay.remote({key: scope[key] for key in _SCOPE_KEYS}, body, await self._borrow(request, body))
         start: Message | None = None

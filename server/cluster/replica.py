@@ -4,30 +4,29 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import ray
-from fastapi import Request
 from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
 from trueodds.engine.errors import EngineStopped
+from trueodds.server.encoding import Json
 from trueodds.server.errors import ApiError
 from trueodds.server.flags import ClusterFlags
-from trueodds.server.launch import load_app
+from trueodds.server.http.guards.keys import tenant_of
+from trueodds.server.http.loading import load_app
+from trueodds.server.http.metrics import Metrics
 from trueodds.server.logs import configure_logging
-from trueodds.server.metrics import Metrics
-from trueodds.server.responses.store import Stored
-from trueodds.server.service import Service, tenant_of
+from trueodds.server.pipeline.store import Stored
 
 
 @dataclass(frozen=True)
 class Relayed:
-    """All that the application has sent since the last one: a message between processes is dear."""
+    """All that the application has sent since the last one, since each message between processes is slow."""
 
     messages: list[Message]
-    state: dict[str, Any]  # The request's, for the ingress's log line.
+    state: Json  # The request's, for the ingress's log line.
 
 
 class Replica:
@@ -36,18 +35,18 @@ class Replica:
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._metrics = Metrics(flags.model_name)
         self._app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
-        self._service: Service = self._app.state.service
+        self._pipeline = self._app.state.pipeline
         self._requests: set[asyncio.Task[None]] = set()
         self._lifespan = contextlib.AsyncExitStack()  # Open until Ray ends the process.
-        await self._lifespan.enter_async_context(self._app.router.lifespan_context(self._app))
+        await self._lifespan.enter_async_context(self._pipeline.running())
 
     async def check_health(self) -> None:
         """Ray replaces a replica when this raises."""
-        if not self._service.front.alive:
+        if not self._pipeline.engine.alive:
             raise EngineStopped("The engine has died.")
 
     async def can_chat(self) -> bool:
-        return self._service.prompts.template is not None
+        return self._pipeline.prompts.template is not None
 
     async def metrics(self) -> list[Metric]:
         """Labelled as vLLM labels its data-parallel engines."""
@@ -61,16 +60,16 @@ class Replica:
         found = {}
         for response_id in response_ids:
             with contextlib.suppress(ApiError):
-                found[response_id] = self._service.responses.get(tenant, response_id)
+                found[response_id] = self._pipeline.responses.get(tenant, response_id)
                 if forget:
-                    self._service.responses.delete(tenant, response_id)
+                    self._pipeline.responses.delete(tenant, response_id)
         return found
 
     async def relay(self, scope: Scope, body: bytes, borrowed: dict[str, Stored]) -> AsyncIterator[Relayed]:
         """Runs one request that has passed the guards. To the application, a cancellation is the client's leaving."""
-        tenant = tenant_of(Request(scope))
+        tenant = tenant_of(scope)
         for response_id in borrowed.keys() - await self.lend(tenant, borrowed):
-            self._service.responses.put(tenant, response_id, borrowed[response_id])
+            self._pipeline.responses.put(tenant, response_id, borrowed[response_id])
 
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})

@@ -6,6 +6,8 @@ until `max_tokens`. Closing only narrows a schema, so a reply still validates ag
 
 from typing import Any
 
+from trueodds.server.encoding import Json
+
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties", "anyOf", "prefixItems")  # Or a list of them.
 _HOLD_BY_NAME = ("properties", "$defs", "definitions")
 _SHAPES = {"$ref", "anyOf", "properties", "additionalProperties", "required", "minProperties", "items", "prefixItems"}
@@ -16,7 +18,7 @@ class _Combined(Exception):
     """Two schemas judge one value, so neither lists all its keys."""
 
 
-def closed(schema: dict[str, Any]) -> dict[str, Any]:
+def closed(schema: Json) -> Json:
     """A schema that combines others is returned as it is."""
     try:
         return dict(_close(schema))
@@ -41,7 +43,7 @@ def _close(node: Any) -> Any:
     return result
 
 
-def _lists_its_keys(node: dict[str, Any]) -> bool:
+def _lists_its_keys(node: Json) -> bool:
     listed, required = node.get("properties"), node.get("required", [])
     if node.keys() & _MAY_NEED_OTHER_KEYS or not (isinstance(listed, dict) and isinstance(required, list)):
         return False

@@ -1,28 +1,25 @@
 """Compiles the grammars of requests: off the event loop, within the limits, and anew for each request."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import itemgetter
 from queue import LifoQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
+
+from cachetools import LRUCache
+from tokenizers import Tokenizer
 
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.grammar import CompiledGrammar, GrammarCompiler
 from trueodds.server.config import Limits
 from trueodds.server.structured.trial import STACK_BYTES, Refused, TooSlow, Trial
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
 Result = TypeVar("Result")
 
 WORKERS = 4
-CACHED_GRAMMARS = 128
-CACHED_SOURCE_BYTES = 4 * 2**20
+CACHED_GRAMMARS, CACHE_BYTES = 128, 4 * 2**20
 
 # llguidance names most keywords that it cannot enforce. For these it does not, or its advice does not apply here.
 _KEYWORD_CAUSES = {
@@ -45,15 +42,15 @@ class Grammars:
             self.added_ids = self._compiler.added_ids
         except ValueError as error:  # The model still serves every request that needs no grammar.
             self._compiler = f"this model cannot follow a grammar, as {error}"
-        # Apart, so that a grammar which has had its trial never waits for another's.
+        # Two pools, so that a grammar which has passed its trial never waits for another's.
         self._trying = ThreadPoolExecutor(WORKERS, "grammar-trial")
         self._compiling = ThreadPoolExecutor(4 * WORKERS, "grammar")
         self._trials = [Trial(limits.max_grammar_seconds) for _ in range(WORKERS)]
         self._idle: LifoQueue[Trial] = LifoQueue()  # Last in, first out: a quiet server starts only one process.
         for trial in self._trials:
             self._idle.put(trial)
-        # Each source's trial. A refusal is kept too: a client that retries a slow schema costs the time once.
-        self._cache: OrderedDict[str, Future[str | Refused]] = OrderedDict()
+        # Each source's trial, with its share of the cache. A refusal is kept too, so a slow schema costs its time once.
+        self._cache: LRUCache[str, tuple[int, Future[str | Refused]]] = LRUCache(CACHE_BYTES, getsizeof=itemgetter(0))
 
     async def compile(self, source: str, param: str) -> CompiledGrammar:
         """`param` is the request field that the grammar came from."""
@@ -76,14 +73,13 @@ class Grammars:
             trial.close()
 
     async def _tried(self, source: str) -> str:
-        """As `Trial.run`, once for each source."""
-        trial = self._cache.pop(source, None) or _submit(self._trying, self._try, source)
-        self._cache[source] = trial
-        while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_SOURCE_BYTES:
-            self._cache.popitem(last=False)
+        """The result of `Trial.run`, from the cache if the source was tried before."""
+        if source not in self._cache:
+            share = min(max(len(source), CACHE_BYTES // CACHED_GRAMMARS), CACHE_BYTES)
+            self._cache[source] = share, _submit(self._trying, self._try, source)
         try:
             # Shielded: other requests may wait for the same trial when this one is cancelled.
-            verdict = await asyncio.shield(asyncio.wrap_future(trial))
+            verdict = await asyncio.shield(asyncio.wrap_future(self._cache[source][1]))
         except OSError:
             self._cache.pop(source, None)
             raise

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from trueodds.server.structured.dialect import Dialect, Json
+from trueodds.server.encoding import Json
+from trueodds.server.structured.conventions import Conventions
 from trueodds.server.structured.formats import HERMES, CallFormat
 
 _GUIDE = """You can call the functions described here:
@@ -24,14 +25,16 @@ _OPENS_A_TAG = re.compile(r"<(?=/?tool)")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def for_template(messages: list[Json], tools: list[Json], dialect: Dialect) -> tuple[list[Json], list[Json] | None]:
+def for_template(
+    messages: list[Json], tools: list[Json], conventions: Conventions
+) -> tuple[list[Json], list[Json] | None]:
     """The messages and the tools to render. The arguments are in OpenAI's chat form, and are not changed."""
     messages = _with_names_and_values(messages)
-    if not (dialect.shows_tools if tools else dialect.shows_past_calls):
-        return _with_guide(_as_plain_turns(messages), tools, dialect), None
-    if dialect.call_format.one_call_a_turn:
+    if not (conventions.shows_tools if tools else conventions.shows_past_calls):
+        return _with_guide(_as_plain_turns(messages), tools, conventions), None
+    if conventions.call_format.one_call_a_turn:
         messages = _one_call_a_turn(messages)
-    return [_with_ids_for(dialect.call_format, message) for message in messages], tools or None
+    return [_with_ids_for(conventions.call_format, message) for message in messages], tools or None
 
 
 def _with_names_and_values(messages: list[Json]) -> list[Json]:
@@ -102,14 +105,14 @@ def _as_plain_turns(messages: list[Json]) -> list[Json]:
     return [*turns, {"role": "user", "content": "\n".join(results)}] if results else turns
 
 
-def _with_guide(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
+def _with_guide(messages: list[Json], tools: list[Json], conventions: Conventions) -> list[Json]:
     if not tools:
         return messages
     guide = _GUIDE.format(tools="\n".join(_inert_json(tool["function"]) for tool in tools))
     first, *others = messages
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{guide}"}, *others]
-    if dialect.shows_system:
+    if conventions.shows_system:
         return [{"role": "system", "content": guide}, *messages]
     return [{**first, "content": f"{guide}\n\n{first['content']}"}, *others]
 

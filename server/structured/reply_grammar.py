@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trueodds.sampling.grammar import GrammarPart, json_part, lark_part
+from trueodds.server.encoding import Json
 from trueodds.server.structured.formats import ARGUMENTS_MARKER, CallFormat
 from trueodds.server.structured.shape import ReplyShape
 
@@ -109,7 +110,7 @@ class _Writer:
         return block
 
 
-def _call_schema(name: str, arguments_key: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _call_schema(name: str, arguments_key: str, parameters: Mapping[str, Any]) -> Json:
     # With an $id, the parameters stay the root that their own $refs start from. Old drafts read $id differently.
     arguments = {"$id": f"urn:tool:{name}", **{key: value for key, value in parameters.items() if key != "$schema"}}
     return {

@@ -1,8 +1,9 @@
-"""Texts and conversations as prompts. Every method blocks: routes call them through `offload`."""
+"""Texts and conversations as prompts. Their time grows with the text, so call them through `offload`."""
 
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from itertools import takewhile
@@ -14,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trueodds.engine.errors import StartupError
 from trueodds.sampling.errors import InvalidRequest
+from trueodds.server.encoding import Json
 from trueodds.server.text.dates import STRFTIME_MACRO, parse_date, strftime_codes
 from trueodds.server.text.encoder import encode
 from trueodds.server.text.specials import SpecialTokens
@@ -23,6 +25,32 @@ _RESERVED_KWARGS = frozenset(
     {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "conversations", "messages"}
 ) - {"documents"}
 _PROBE = "probecontent"
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str  # A special token's spelling in it is that token.
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools are in OpenAI's chat form. A special token's spelling in any of their strings stays text."""
+
+    messages: list[Json]
+    tools: list[Json] | None = None
+    template_kwargs: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @property
+    def continued(self) -> str:
+        """The text of the final message, if the reply continues it."""
+        return self.messages[-1]["content"] if self.continue_final_message else ""
+
+
+Prompt = Text | Conversation | list[int]
 
 
 class Prompts:
@@ -103,53 +131,35 @@ class Prompts:
         opening = 0 if opened else min(added, len(self._opening))
         return [0] * opening + [start for start, _ in encoding.offsets] + [len(text)] * (added - opening)
 
-    def chat(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
-        add_special_tokens: bool = False,
-        *,
-        must_fit: bool = True,
-        closed: bool = False,
-    ) -> list[int]:
+    def chat(self, chat: Conversation, *, must_fit: bool = True, closed: bool = False) -> list[int]:
         """The ids of `apply_chat_template`, except that a spelling in any of the request's strings stays text."""
-        given: list[Any] = [messages, tools, add_generation_prompt, continue_final_message, dict(template_kwargs or {})]
-        text = self.render(*given)
+        text = self.render(chat)
         room = self._room_for(text, "messages") if must_fit else None
-        hidden = given if self._trust_special_tokens else self._specials.hide(given)
-        if hidden == given:
+        given = list(vars(chat).values())
+        if self._trust_special_tokens or (hidden := self._specials.hide(given)) == given:
             token_ids = encode(self.backend, text, room)
         else:
-            token_ids = self._specials.encode(self.render(*hidden), room)
-        token_ids = self._framed(token_ids, closed) if add_special_tokens else token_ids
+            token_ids = self._specials.encode(self.render(Conversation(*hidden)), room)
+        token_ids = self._framed(token_ids, closed) if chat.add_special_tokens else token_ids
         return self.fitting(token_ids, "messages") if must_fit else token_ids
 
-    def render(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render(self, chat: Conversation) -> str:
         if self.template is None:
             raise InvalidRequest(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.",
                 "messages",
                 "no_chat_template",
             )
-        for name in _RESERVED_KWARGS.intersection(template_kwargs or ()):
+        for name in _RESERVED_KWARGS.intersection(chat.template_kwargs):
             raise InvalidRequest(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
-        options: dict[str, Any] = {
-            **(template_kwargs or {}),
-            "tools": tools,
-            **self._dated(self.tokenizer.get_chat_template(self._template_override, tools), template_kwargs or {}),
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
+        options: Json = {
+            **chat.template_kwargs,
+            "tools": chat.tools,
+            **self._dated(self.tokenizer.get_chat_template(self._template_override, chat.tools), chat.template_kwargs),
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
         }
+        messages = chat.messages
         if self._content_as_parts:
             messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         try:
@@ -173,7 +183,7 @@ class Prompts:
         message = f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {size}."
         return InvalidRequest(message, param, "context_length_exceeded")
 
-    def _dated(self, source: str, template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _dated(self, source: str, template_kwargs: Mapping[str, Any]) -> Json:
         """The options that render `source` at the request's date, or the operator's, or now."""
         given = template_kwargs.get("template_date")
         try:
@@ -187,7 +197,7 @@ class Prompts:
     def _shows(self, content: object) -> bool:
         """A multimodal model's template may take only a list of parts, and pass over a string in silence."""
         with suppress(InvalidRequest):
-            return _PROBE in self.render([{"role": "user", "content": content}])
+            return _PROBE in self.render(Conversation([{"role": "user", "content": content}]))
         return False
 
     def _framed(self, token_ids: list[int], closed: bool) -> list[int]:
@@ -197,11 +207,11 @@ class Prompts:
 
     def _check_template(self) -> None:
         try:
-            self.render([{"role": "user", "content": "Hi"}])
+            self.render(Conversation([{"role": "user", "content": "Hi"}]))
         except InvalidRequest as refusal:
             # Any other refusal is about this conversation, or says that the model serves completions only.
             if self._template_override is not None and isinstance(cause := refusal.__cause__, TemplateSyntaxError):
-                line = cause.lineno - ("strftime_now" in self._template_override)  # Less the macro's.
+                line = cause.lineno - ("strftime_now" in self._template_override)  # The date macro adds a line.
                 raise StartupError(f"--chat-template is not valid Jinja: line {line}: {cause.message}") from cause
 
 

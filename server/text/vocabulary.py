@@ -20,7 +20,8 @@ class Vocabulary:
     def __init__(self, backend: Tokenizer, logits_width: int) -> None:
         tokens = {token_id: token for token, token_id in backend.get_vocab(with_added_tokens=True).items()}
         added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_id_of = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(self.special_id_of.values())
 
         steps = set(_decoder_steps(json.loads(backend.decoder.__getstate__()) if backend.decoder else {}))
         read = _read_byte_level() if "ByteLevel" in steps else _read_through(backend)

@@ -3,17 +3,18 @@
 import json
 from abc import abstractmethod
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from trueodds.sampling.errors import InvalidRequest
-from trueodds.server.responses.items import CallItem, MessageItem, ResultItem, Text, as_items
+from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, WireModel, one_of
+from trueodds.server.wire.items import CallItem, MessageItem, ResultItem, Text, as_items
 
 MAX_QUESTIONS, MAX_OPTIONS = 400, 255
 
-_EXAMPLE: dict[str, Any] = {
+_EXAMPLE: Json = {
     "input": "My parcel has not arrived after three weeks.",
     "questions": [
         {"type": "choice", "instructions": "What is wrong?", "choices": [{"value": "price"}, {"value": "delivery"}]}

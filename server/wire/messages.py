@@ -1,11 +1,12 @@
 """A conversation, and how its template is to render it."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from trueodds.sampling.errors import InvalidRequest
+from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, Unsupported, WireModel
 from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 
@@ -45,7 +46,7 @@ class CalledFunction(WireModel):
     ignored = frozenset({"parsed_arguments"})
 
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | Json = "{}"
 
 
 class ToolCall(WireModel):
@@ -81,7 +82,7 @@ class Message(WireModel):
             raise ValueError(f"A {self.role} message needs content")
         return self
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> Json:
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -100,7 +101,7 @@ class ConversationFields(WireModel):
     """End the prompt by opening the assistant's turn. Off by default with `continue_final_message`."""
     continue_final_message: bool = False
     """Leave the last message open, so that the reply continues it."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = None
     """Passed to the chat template."""
@@ -117,6 +118,6 @@ class ConversationFields(WireModel):
         return self
 
     @property
-    def template_kwargs(self) -> dict[str, Any]:
+    def template_kwargs(self) -> Json:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return self.chat_template_kwargs | effort

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trueodds.sampling.errors import InvalidRequest
+from trueodds.server.encoding import Json
 from trueodds.server.wire.foreign import Default, Translation, Unhonoured
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Reading:
     ignored: dict[str, Collection[str]] = field(default_factory=dict)  # Each with the fields that it could have meant.
     spellings: dict[str, str] = field(default_factory=dict)  # By our name, the foreign one that the client used.
 
-    def sift(self, given: Mapping[str, Any], names: Names) -> dict[str, Any]:
+    def sift(self, given: Mapping[str, Any], names: Names) -> Json:
         """The fields that are ours, under our names. Raises InvalidRequest."""
         body = {name: value for name, value in given.items() if value is not None}
         if names.foreign:
@@ -68,7 +69,7 @@ class Reading:
                 hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1, 0.75))
                 logger.warning("Ignoring the unknown request field %r.%s", name, hint)
 
-    def _unwrap(self, body: dict[str, Any], names: Names) -> None:
+    def _unwrap(self, body: Json, names: Names) -> None:
         while wrapper := next((name for name in names.wrappers if name in body), None):
             members = body.pop(wrapper)
             with self._refusing(wrapper):
@@ -78,11 +79,11 @@ class Reading:
                     with self._refusing(name):
                         body |= _joined(body, {} if value is None else {name: value})
 
-    def _translate(self, body: dict[str, Any], names: Names) -> None:
+    def _translate(self, body: Json, names: Names) -> None:
         # Sorted, so that the order of a body's keys does not decide that of its processors.
         foreign = sorted(name for name in body.keys() & names.foreign.keys() if name not in names.own)
         sent = dict(body)
-        defaults: dict[str, Any] = {}
+        defaults: Json = {}
         for name in foreign:
             with self._refusing(name):
                 ours = {
@@ -114,7 +115,7 @@ class Reading:
             self.ignored.setdefault(name, known)
 
 
-def _joined(body: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+def _joined(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
     """`fields`, each together with what `body` has under its name. Raises Unhonoured if the two disagree."""
     joined = {}
     for name, value in fields.items():

@@ -1,8 +1,10 @@
 """The replies' shapes, for /docs. Replies are built as plain data, which is faster; tests hold them to these models."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+from trueodds.server.encoding import Json
 
 
 class Reply(BaseModel):
@@ -92,7 +94,7 @@ class AssistantMessage(Reply):
     content: str | None = None
     refusal: None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[Json] | None = None
 
 
 class Choice(Reply):
@@ -141,7 +143,7 @@ class CompletionReply(Envelope):
     choices: list[CompletionChoice]
 
 
-def documented(model: type[Reply]) -> dict[int | str, dict[str, Any]]:
+def documented(model: type[Reply]) -> dict[int | str, Json]:
     """A generating route's `responses`."""
     description = "The reply. With `stream`, `data:` events of the same shape, and then `data: [DONE]`."
     return {200: {"model": model, "description": description, "content": {"text/event-stream": {}}}}

@@ -1,12 +1,13 @@
 """The fields that chat and completions share. `SamplingParams` checks their ranges."""
 
 import re
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode
+from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Integer, Items, TokenIds, Unsupported, WireModel, one_of
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 
@@ -46,7 +47,7 @@ class ProcessorChoice(WireModel):
 
     name: str
     """One of those that `GET /v1/logits_processors` lists."""
-    args: dict[str, Any] | None = None
+    args: Json | None = None
 
 
 class StreamOptions(WireModel):

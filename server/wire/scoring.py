@@ -1,11 +1,12 @@
 """The bodies of /v1/logprobs, /tokenize and /detokenize."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import GREEDY_BELOW
+from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, TokenIds, WireModel, one_of
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 from trueodds.server.wire.messages import ConversationFields, Message
@@ -14,7 +15,7 @@ from trueodds.server.wire.structured import Tool
 
 TextOrIds = Annotated[str | TokenIds, one_of("a string or a list of token ids")]
 
-_EXAMPLE: dict[str, Any] = {"prompt": "The capital of France is", "continuations": [" Paris", " a banana split"]}
+_EXAMPLE: Json = {"prompt": "The capital of France is", "continuations": [" Paris", " a banana split"]}
 
 
 class PromptOrMessages(ConversationFields):

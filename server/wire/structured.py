@@ -5,10 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 from pydantic_core import from_json
 
+from trueodds.server.encoding import Json
+from trueodds.server.structured.demand import ToolMode
 from trueodds.server.wire.base import Items, WireModel, one_of
-
-Json = dict[str, Any]
-ToolMode = Literal["none", "auto", "required"]
 
 
 def _parsed(schema: object) -> object:

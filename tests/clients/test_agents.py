@@ -5,7 +5,7 @@ from agents import Agent, ModelSettings, OpenAIChatCompletionsModel, OpenAIRespo
 from openai import AsyncOpenAI
 
 from tests.clients.common import QUESTION, REPORT, City, Forecast
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 
 @function_tool

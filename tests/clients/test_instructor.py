@@ -2,7 +2,7 @@ import instructor
 import pytest
 
 from tests.clients.common import MAX_TOKENS, QUESTION, Forecast
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 REQUEST = {"model": MODEL, "temperature": 0, "max_tokens": MAX_TOKENS, "response_model": Forecast, "max_retries": 0}
 MESSAGES = [{"role": "user", "content": QUESTION}]

@@ -4,7 +4,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 from tests.clients.common import QUESTION, REPORT, City, Forecast
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 
 @tool

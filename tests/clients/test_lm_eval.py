@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from examples import evaluate_with_lm_eval
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 PER_TOKEN = 1e-3
 

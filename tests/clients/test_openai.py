@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from tests.clients.common import QUESTION, REPORT, Forecast, Place
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 MESSAGES = [{"role": "user", "content": QUESTION}]
 GREEDY = {"model": MODEL, "temperature": 0}

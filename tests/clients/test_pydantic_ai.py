@@ -2,7 +2,7 @@ import pytest
 from pydantic_ai import Agent, NativeOutput
 
 from tests.clients.common import MAX_TOKENS, QUESTION, REPORT, City, Forecast
-from tests.server.wire import MODEL
+from tests.server.asking import MODEL
 
 SETTINGS = {"temperature": 0, "max_tokens": MAX_TOKENS}
 each_route = pytest.mark.parametrize("model", [f"openai:{MODEL}", f"openai-chat:{MODEL}"], ids=["responses", "chat"])

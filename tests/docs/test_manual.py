@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.production.process import PATIENCE
+from tests.server.process import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -65,8 +65,10 @@ def test_an_engine_whose_thread_died_in_a_step_can_be_used_again(tiny_folder, mo
     engine = load(tiny_folder)
 
     async def die():
-        async with AsyncEngine(engine) as front:
-            return [event.finish_reason async for some in await front.submit([prompt(0)], PARAMS) for event in some]
+        async with AsyncEngine(engine) as async_engine:
+            return [
+                event.finish_reason async for some in await async_engine.submit([prompt(0)], PARAMS) for event in some
+            ]
 
     with monkeypatch.context() as patch:
         patch.setattr(runner.Runner, "launch", lambda *_: 1 / 0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from trueodds.engine import Engine, EngineConfig, LogprobsMode, SamplingParams
+from trueodds.engine.scheduling.policy import Policy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "One fish, two fish, red fish, blue fish. " * 3 + "One fish, two"
@@ -97,12 +98,18 @@ def test_chunked_on_one_thread(prompt, alone):
     assert engine.stats().steps >= len(prompt) // 7 + 23
 
 
-def test_preempted(prompt, alone):
-    engine = load(kv_cache_memory=7 * 2**20)
+def test_preempted(prompt, alone, monkeypatch):
+    engine, choose, preempted = load(kv_cache_memory=7 * 2**20), Policy.next_to_preempt, []
+
+    def record(policy, behind):
+        chosen = choose(policy, behind)
+        preempted.append((chosen.tokens[: chosen.prompt_len], chosen.generated > 0))
+        return chosen
+
+    monkeypatch.setattr(Policy, "next_to_preempt", record)
     prompts, params = crowd(2, 10)
-    # The youngest sequence is the one to be preempted.
     completions = cold(engine, [*prompts, prompt], [*params, PARAMS])
-    assert engine.stats().preemptions > 0
+    assert (prompt, True) in preempted, "The witness was not preempted in the middle of its reply."
     assert bits(completions[-1]) == alone
 
 

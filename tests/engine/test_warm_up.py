@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 from numba.core import event
 
 from trueodds.engine import Engine, EngineConfig, SamplingParams
@@ -25,6 +26,7 @@ def compilations_after_the_start(folder):
     return len(recorder.buffer)
 
 
+@pytest.mark.slow
 def test_no_request_waits_for_a_compiler(tiny_folder):
     # In this process, other tests have compiled everything.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

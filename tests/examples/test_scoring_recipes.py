@@ -6,7 +6,7 @@ import math
 import pytest
 
 from examples import classify_by_label, teacher_logprobs
-from tests.server.wire import choice
+from tests.server.asking import choice
 
 
 @pytest.fixture

@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.gpu.device import DEVICE, needs_card, sized
-from tests.models.driving import (
+from tests.engine.models.driving import (
     EVERYTHING,
     PROMPTS,
     WINDOW,
@@ -19,7 +18,8 @@ from tests.models.driving import (
     transformers_model,
     worst_error,
 )
-from tests.models.published import PUBLISHED, write_published
+from tests.engine.models.published import PUBLISHED, write_published
+from tests.gpu.device import DEVICE, needs_card, sized
 from tests.sampling.rig import assert_same, bits
 from tests.tiny import write_checkpoint
 from trueodds.engine import LogprobsMode, SamplingParams, runner
@@ -75,13 +75,16 @@ def samples(entries):
     return [Sample(entry.token_id, entry) for entry in entries]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[] if it == "Qwen3-0.6B" else pytest.mark.slow) for it in FAMILIES]
+)
 def test_a_tuned_family_matches_transformers(name, tmp_path):
     engine = on_triton(write_published(tmp_path, name))
     assert model_path(engine) == "tuned"
     assert error_of(engine, tmp_path) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_general_path_matches_transformers(tmp_path):
     engine = on_triton(write_checkpoint(tmp_path, hidden_act="relu2", num_hidden_layers=1))
     assert model_path(engine) == "general"
@@ -89,12 +92,14 @@ def test_the_general_path_matches_transformers(tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "exact"), [(torch.bfloat16, False), (torch.float16, True)])
+@pytest.mark.slow
 def test_sixteen_bits_cost_only_their_rounding(tmp_path, dtype, exact):
     engine = on_triton(write_checkpoint(tmp_path, dtype=dtype), dtype, exact=exact, enforce_eager=exact)
     assert error_of(engine, tmp_path) < 64 * torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("dtype", sized([torch.bfloat16], [torch.bfloat16, torch.float16, torch.float32]))
+@pytest.mark.slow
 def test_exact_gives_the_same_bits(llama, dtype):
     prompt = [1, *random_ids(sized(19, 65))]  # No random prompt begins with this id.
     crowd = [random_ids(1 + seed, seed) for seed in range(1, sized(3, 60))]
@@ -115,6 +120,7 @@ def test_exact_gives_the_same_bits(llama, dtype):
     assert bits(samples(unranked)) == bits(samples(unprocessed.logprobs))
 
 
+@pytest.mark.slow
 def test_stops_aborts_forks_and_preemption_in_flight_draw_as_the_reference(llama):
     prompts = [random_ids(14, seed) for seed in range(4)]
     params = [

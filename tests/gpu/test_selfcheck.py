@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.engine.models.driving import plan_line, run, serve, transformers_model, worst_error
 from tests.gpu.device import DEVICE, sized
-from tests.models.driving import plan_line, run, serve, transformers_model, worst_error
 from tests.tiny import write_checkpoint
 from trueodds.engine import EngineConfig
 from trueodds.engine.backend import cuda_backend
@@ -20,6 +20,7 @@ SETTINGS = [(torch.bfloat16, False), (torch.float16, True), (torch.float32, Fals
 
 
 @pytest.mark.parametrize(("dtype", "exact"), SETTINGS[: sized(3, 4)])
+@pytest.mark.slow
 def test_sound_kernels_are_chosen(dtype, exact, caplog):
     backend = cuda_backend(EngineConfig("any", exact=exact), DEVICE, dtype)
     assert "SELF-CHECK" not in caplog.text

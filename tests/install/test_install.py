@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.production.process import Server
+from tests.server.process import Server
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,7 +51,9 @@ def test_it_serves_beside_a_users_own_modules(source, environment, tmp_path, mon
         assert "Paris" in reply["choices"][0]["message"]["content"]
 
         assert "<title>trueodds playground</title>" in client.get("/").text
-        files = [path for path in (ROOT / "server/playground").iterdir() if re.search(r"\.(js|css|svg)$", path.name)]
+        files = [
+            path for path in (ROOT / "server/http/playground").iterdir() if re.search(r"\.(js|css|svg)$", path.name)
+        ]
         assert files
         for path in files:
             assert client.get(f"/playground/{path.name}").content == path.read_bytes()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.production.image.sandbox import instructions
+from tests.docker.sandbox import instructions
 
 ROOT = Path(__file__).parents[2]
 PLATFORM = "x86_64-manylinux_2_36"  # The images' Debian 12.

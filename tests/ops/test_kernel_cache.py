@@ -40,6 +40,7 @@ print(kernel.asm["cubin"][1:4].decode(), *hits)
 
 
 @pytest.mark.parametrize(("script", "result"), [(NUMBA, "49 2.25"), (TRITON, "ELF")], ids=["numba", "triton"])
+@pytest.mark.slow
 def test_a_damaged_kernel_is_compiled_again(tmp_path, script, result):
     cache = tmp_path / "cache"
     (tmp_path / "kernel.py").write_text(script)

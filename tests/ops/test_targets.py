@@ -10,7 +10,10 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="The other targets are compiled from x86-64.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="The other targets are compiled from x86-64."),
+]
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"

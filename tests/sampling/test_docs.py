@@ -9,7 +9,7 @@ import pytest
 
 from tests.sampling.rig import Rig, cpu
 from trueodds.engine import SamplingParams
-from trueodds.sampling.processors.registry import ProcessorRegistry
+from trueodds.server.pipeline.processors import ProcessorRegistry
 
 DOCS = Path(__file__).parents[2] / "docs"
 

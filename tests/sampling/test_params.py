@@ -25,13 +25,13 @@ def engine(tiny_folder):
 def test_no_value_of_a_field_kills_the_engine(engine, name):
     async def try_all():
         refused = set()
-        async with AsyncEngine(engine) as front:
+        async with AsyncEngine(engine) as async_engine:
             for value in ODD:
                 try:
                     params = SamplingParams(
                         **{"max_tokens": 4, "seed": 1, "logprobs": 1, "prompt_logprobs": 0, name: value}
                     )
-                    events = [event async for some in await front.submit([[5, 6, 7]], params) for event in some]
+                    events = [event async for some in await async_engine.submit([[5, 6, 7]], params) for event in some]
                 except InvalidRequest as refusal:
                     refused.add(refusal.param)
                 else:
@@ -77,8 +77,8 @@ def test_a_list_that_changes_later_changes_nothing():
 )
 def test_the_rest_of_a_request_is_checked_too(engine, prompts, salt, param):
     async def submit():
-        async with AsyncEngine(engine) as front:
-            await front.submit(prompts, SamplingParams(), salt)
+        async with AsyncEngine(engine) as async_engine:
+            await async_engine.submit(prompts, SamplingParams(), salt)
 
     with pytest.raises(InvalidRequest) as refusal:
         asyncio.run(submit())

@@ -12,6 +12,8 @@ from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.cuda.kernels import CudaKernels
 from trueodds.ops.protocol import Attention, Matrix, Norm
 
+pytestmark = pytest.mark.slow
+
 META = torch.device("meta")
 
 

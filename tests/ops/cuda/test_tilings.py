@@ -11,6 +11,8 @@ from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Matrix
 from trueodds.ops.reference import ReferenceKernels
 
+pytestmark = pytest.mark.slow
+
 
 class NarrowRig(Rig):
     """Its activations have the kernels' dtype."""

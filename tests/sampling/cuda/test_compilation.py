@@ -12,6 +12,8 @@ from trueodds.sampling.params import SamplingParams
 from trueodds.sampling.protocol import Draws, Targets
 from trueodds.sampling.table import SamplingTable
 
+pytestmark = pytest.mark.slow
+
 META = torch.device("meta")
 
 

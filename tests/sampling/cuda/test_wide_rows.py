@@ -8,6 +8,8 @@ from tests.sampling.test_cpu import SHAPES, random_requests
 from trueodds.sampling.cuda.layout import MAX_VOCAB_SIZE
 from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 5003
 LOADED = {"logprobs": 5, "temperature": 0.8, "min_p": 0.02, "top_k": 50, "top_p": 0.9, "frequency_penalty": 0.3}
 REQUESTS = [

@@ -16,8 +16,8 @@ from trueodds.engine import InvalidRequest, SamplingParams
 from trueodds.engine.request import requests_for
 from trueodds.sampling.processors.dry import Dry
 from trueodds.sampling.processors.forcing import HelloWorld
-from trueodds.sampling.processors.registry import ProcessorRegistry
 from trueodds.sampling.processors.shaping import TopNSigma, Xtc
+from trueodds.server.pipeline.processors import ProcessorRegistry
 
 REGISTRY = ProcessorRegistry()
 

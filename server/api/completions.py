@@ -1,0 +1,68 @@
+"""/v1/completions."""
+
+from dataclasses import replace
+
+from trueodds.engine.offload import offload
+from trueodds.server.api.shared.demands import answer_of
+from trueodds.server.api.shared.envelope import Envelope
+from trueodds.server.api.shared.jobs import job_of
+from trueodds.server.api.shared.odds import LogprobsView
+from trueodds.server.api.shared.reply import Reply
+from trueodds.server.encoding import Json, lazily
+from trueodds.server.pipeline.caller import Caller
+from trueodds.server.pipeline.job import Job
+from trueodds.server.pipeline.pipeline import Pipeline, Tokenized
+from trueodds.server.pipeline.records import Piece
+from trueodds.server.structured.demand import Demand
+from trueodds.server.text.prompts import Text
+from trueodds.server.wire.completions import CompletionRequest
+
+DEFAULT_MAX_TOKENS = 16
+
+
+async def completions(body: CompletionRequest, caller: Caller, pipeline: Pipeline) -> Reply:
+    job = await offload(caller.size, _job, body, pipeline)
+    return await _CompletionView(body, await pipeline.start(job, caller), pipeline).reply()
+
+
+def _job(body: CompletionRequest, pipeline: Pipeline) -> Job:
+    prompts = [Text(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt for prompt in body.prompts]
+    job = job_of(body, prompts, Demand(answer_of(body)), pipeline)
+    return replace(job, default_max_tokens=DEFAULT_MAX_TOKENS, echo=body.echo)
+
+
+class _CompletionView(Envelope):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        return {"choices": lazily(pieces, self._choice)}
+
+    def chunk(self, piece: Piece) -> Json:
+        return {"choices": [self._choice(piece)]}
+
+    def _choice(self, piece: Piece) -> Json:
+        prompt, view = self.run.prompts[piece.index // self.fields.n], self.logprobs
+        choice: Json = {
+            "index": piece.index,
+            "text": prompt.echoed + piece.text if piece.first else piece.text,
+            "logprobs": view and self._logprobs(view, prompt, piece),
+            "finish_reason": piece.finish_reason,
+        }
+        if piece.finish_reason is not None:
+            choice["stop_reason"] = piece.stop_reason
+        if self.fields.return_token_ids:
+            choice["token_ids"] = [token.token_id for token in piece.tokens]
+            if piece.first:
+                choice["prompt_token_ids"] = prompt.token_ids
+        if piece.first and (scores := self.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = scores.prompt(piece.prompt_logprobs or ())
+        return choice
+
+    def _logprobs(self, view: LogprobsView, prompt: Tokenized, piece: Piece) -> Json:
+        token_ids = [token.token_id for token in piece.tokens]
+        odds = [token.logprobs for token in piece.tokens]
+        offsets = [len(prompt.echoed) + token.offset for token in piece.tokens]
+        if piece.first and self.run.job.echo:
+            scores = [None, *(piece.prompt_logprobs or ())]
+            return view.completion(prompt.token_ids + token_ids, scores + odds, prompt.offsets + offsets)
+        return view.completion(token_ids, odds, offsets)

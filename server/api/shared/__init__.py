@@ -1,0 +1,1 @@
+"""What several dialects need. No dialect imports another."""

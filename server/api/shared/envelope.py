@@ -1,0 +1,68 @@
+"""What a chat or completions reply has around its choices, whole or streamed."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
+
+from trueodds.server.api.shared.odds import LogprobsView
+from trueodds.server.api.shared.reply import Reply, Stream, usage_json
+from trueodds.server.encoding import Json
+from trueodds.server.pipeline.caller import Usage
+from trueodds.server.pipeline.pipeline import Pipeline, Run
+from trueodds.server.pipeline.records import Piece
+from trueodds.server.wire.sampling import ChoiceFields
+
+
+class Envelope(ABC):
+    """A dialect's subclass shows the pieces. Its methods return what goes inside: `choices`, and maybe more."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, fields: ChoiceFields, run: Run, pipeline: Pipeline) -> None:
+        self.fields, self.run = fields, run
+        self.logprobs = LogprobsView.of(fields, run.job.logprobs, pipeline.vocabulary)
+        self.prompt_logprobs = LogprobsView.of(fields, run.job.prompt_logprobs, pipeline.vocabulary)
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if fields.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": pipeline.config.served_model_name,
+        }
+
+    @abstractmethod
+    def whole(self, pieces: list[Piece]) -> Json: ...
+
+    @abstractmethod
+    def chunk(self, piece: Piece) -> Json: ...
+
+    def opening(self, piece: Piece) -> Json | None:
+        """A chunk that comes before a choice's first token."""
+        return None
+
+    async def reply(self) -> Reply:
+        choices = self.run.choices
+        if self.fields.stream:
+            return Stream(self._batches(), choices.close)
+        return self._head | self.whole(await choices.whole(self.fields.n)) | {"usage": usage_json(choices.usage)}
+
+    async def _batches(self) -> AsyncIterator[Iterable[Json]]:
+        async for pieces in self.run.choices:
+            yield (chunk for piece in pieces for chunk in self._chunks(piece))
+        if self.fields.stream_options.include_usage:
+            yield [self._head | {"choices": [], "usage": usage_json(self.run.choices.usage)}]
+
+    def _chunks(self, piece: Piece) -> Iterator[Json]:
+        if piece.first and (opening := self.opening(piece)):
+            yield {**self._head, **opening, **self._usage_at(replace(piece, generated=0))}
+        yield {**self._head, **self.chunk(piece), **self._usage_at(piece)}
+
+    def _usage_at(self, piece: Piece) -> Json:
+        options = self.fields.stream_options
+        if not (options.include_usage and options.continuous_usage_stats):
+            return {"usage": None} if options.include_usage else {}
+        prompt = self.run.prompts[piece.index // self.fields.n]
+        return {"usage": usage_json(Usage(len(prompt.token_ids), piece.cached_tokens, piece.generated))}

@@ -1,0 +1,61 @@
+"""The request fields that dialects share, as a job and its prompts."""
+
+from collections.abc import Sequence
+
+from trueodds.server.api.shared.demands import tool_demand
+from trueodds.server.pipeline.job import Job
+from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.structured.demand import Demand
+from trueodds.server.text.prompts import Conversation, Prompt, Text
+from trueodds.server.wire.chat import ChatRequest
+from trueodds.server.wire.sampling import ChoiceFields
+from trueodds.server.wire.scoring import PromptOrMessages
+
+# These have one name and one meaning on the wire and in `SamplingParams`.
+_AS_GIVEN = {
+    *("seed", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "allowed_token_ids"),
+    *("temperature", "min_p", "top_k", "top_p", "min_tokens", "ignore_eos", "stop_token_ids"),
+    *("logprobs_mode", "logprobs_detail"),
+}
+
+
+def job_of(fields: ChoiceFields, prompts: Sequence[Prompt], demand: Demand, pipeline: Pipeline) -> Job:
+    def capped(alternatives: int | None) -> int | None:
+        return alternatives and pipeline.within_vocabulary(alternatives)
+
+    sampling = {name: getattr(fields, name) for name in _AS_GIVEN & fields.model_fields_set}
+    return Job(
+        prompts=prompts,
+        sampling=sampling | {"logprob_token_ids": fields.logprob_token_ids or None},
+        demand=demand,
+        cache_salt=fields.cache_salt,
+        n=fields.n,
+        drawn=fields.drawn,
+        max_tokens=fields.length,
+        stop=fields.stop_strings,
+        include_stop=fields.include_stop_str_in_output,
+        skip_special_tokens=fields.skip_special_tokens,
+        bad_words=fields.bad_words,
+        processors=[(each.name, each.args) for each in fields.logits_processors],
+        logprobs=len(fields.logprob_token_ids or ()) or capped(fields.alternatives),
+        prompt_logprobs=capped(fields.prompt_logprobs),
+    )
+
+
+def chat_job(body: ChatRequest, pipeline: Pipeline) -> Job:
+    return job_of(body, [_conversation(body)], tool_demand(body), pipeline)
+
+
+def prompt_of(body: PromptOrMessages, pipeline: Pipeline) -> Prompt:
+    if body.prompt is None:
+        return _conversation(body)
+    if isinstance(body.prompt, str):
+        return Text(body.prompt, body.add_special_tokens)
+    pipeline.vocabulary.check_ids(body.prompt, "prompt")
+    return body.prompt
+
+
+def _conversation(body: ChatRequest | PromptOrMessages) -> Conversation:
+    messages, tools = [message.for_template() for message in body.messages], [tool.sent for tool in body.tools]
+    options = body.add_generation_prompt, body.continue_final_message, body.add_special_tokens
+    return Conversation(messages, tools, body.template_kwargs, *options)

@@ -1,0 +1,76 @@
+"""The `trueodds` command. Its imports are light, so that --help is quick."""
+
+import difflib
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from trueodds.engine.errors import StartupError
+from trueodds.server.flags import ClusterFlags, ServeFlags
+from trueodds.server.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+
+def check_environment(environment: Mapping[str, str]) -> None:
+    """A misspelt or empty variable would otherwise pass for an absent one, and could leave the server open."""
+    if not environment.get("TRUEODDS_API_KEY", "unset").strip():
+        raise StartupError("TRUEODDS_API_KEY is empty. Give it a key, or unset it to serve without one.")
+    known = [f"TRUEODDS_{flag.name.upper()}" for flag in fields(ClusterFlags)]
+    for name in environment:
+        if name.startswith("TRUEODDS_") and name not in known:
+            hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8))
+            logger.warning("%s is no setting of trueodds, and is ignored.%s", name, hint)
+
+
+def _run(flags: ServeFlags, **_: object) -> None:
+    configure_logging(flags.log_format, flags.log_level)
+    check_environment(os.environ)
+    from trueodds.server.cli import cluster, serve
+
+    if not isinstance(flags, ClusterFlags):
+        raise typer.Exit(serve.serve(flags))
+    if find_spec("ray") is None:
+        raise StartupError("This command needs Ray: install trueodds with its extra, as in pip install '.[ray]'.")
+    cluster.serve(flags)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"trueodds {version('trueodds')}")
+        raise typer.Exit
+
+
+def _root(
+    show_version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """An OpenAI-compatible inference server for people who care what the model's probabilities are."""
+
+
+app = typer.Typer(
+    callback=_root,
+    result_callback=_run,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # typer's tracebacks can show local variables, and so keys.
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, kind in (("serve", ServeFlags), ("cluster", ClusterFlags)):
+    text = f"{kind.__doc__}\n\nEvery flag is also an environment variable: --max-n is TRUEODDS_MAX_N."
+    app.command(name, help=text, context_settings={"auto_envvar_prefix": "TRUEODDS"})(kind)
+
+
+def main() -> None:
+    try:
+        app()
+    except StartupError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,37 @@
+"""What both commands tell the operator, and their signals."""
+
+import json
+import logging
+import shlex
+import signal
+import time
+from collections.abc import Callable
+
+import psutil
+
+from trueodds.server.flags import ServeFlags
+from trueodds.server.http.guards.origins import is_loopback
+
+logger = logging.getLogger(__name__)
+
+
+def on_stop_signal(react: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: react())
+
+
+def warn_if_exposed(flags: ServeFlags) -> None:
+    if not (is_loopback(flags.host) or flags.api_key or flags.ssl_ca_certs):
+        logger.warning("Listening on %s without --api-key: anyone who can reach the port can use it.", flags.host)
+
+
+def announce(flags: ServeFlags, port: int, *, chat: bool) -> None:
+    """Logs the address, and a request to try."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
+    url = f"{'https' if flags.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    question = {"messages": [{"role": "user", "content": "Name a colour."}]} if chat else {"prompt": "The sky is"}
+    body = shlex.quote(json.dumps(question | {"max_tokens": 16, "logprobs": True}))
+    key = ' -H "Authorization: Bearer $KEY"' if flags.api_key else ""
+    curl = f"curl {url}/v1/{'chat/' if chat else ''}completions{key} -d {body}"
+    seconds = time.time() - psutil.Process().create_time()
+    logger.info("Ready in %.1f s at %s\n  %s", seconds, url, curl, extra={"fields": {"url": url}})

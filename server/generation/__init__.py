@@ -1,1 +1,0 @@
-"""From a request's fields to its running choices, for every route that generates."""

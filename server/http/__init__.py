@@ -1,0 +1,1 @@
+"""The web server: the socket, the guards, the routes and the playground."""

@@ -1,0 +1,28 @@
+"""The ASGI application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from trueodds.server.http.errors import install_error_handlers
+from trueodds.server.http.routes import add_dialects, add_lookups
+from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.wire.replies import ErrorReply
+
+
+def create_app(pipeline: Pipeline) -> FastAPI:
+    """The application's lifespan runs the engine's thread."""
+    app = FastAPI(
+        title="trueodds",
+        summary="OpenAI's API, with logprobs that are the true odds of each draw.",
+        version=version("trueodds"),
+        responses={"4XX": {"model": ErrorReply, "description": "A refusal that names its cause."}},
+        lifespan=lambda app: pipeline.running(),
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+    )
+    app.state.pipeline = pipeline
+    install_error_handlers(app)
+    add_dialects(app, pipeline)
+    add_lookups(app, pipeline)
+    return app

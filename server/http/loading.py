@@ -1,0 +1,62 @@
+"""From flags to a loaded application. Only then is torch imported, so that a mistake in the flags is told at once."""
+
+import atexit
+import gc
+import logging
+
+from fastapi import FastAPI
+
+from trueodds.engine.errors import StartupError
+from trueodds.server.config import as_flags
+from trueodds.server.flags import ServeFlags
+from trueodds.server.http import playground
+from trueodds.server.http.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
+    """Loads the model and logs the plan. The result is not yet guarded."""
+    config = flags.server_config()
+    logger.info("Starting %s", flags.model)
+    gc.disable()  # Imports make a million objects and no garbage.
+    from trueodds.engine import Engine
+    from trueodds.server.http.app import create_app
+    from trueodds.server.pipeline.pipeline import Pipeline
+    from trueodds.server.pipeline.processors import ProcessorRegistry
+
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report what is still frozen as leaks.
+    gc.enable()
+
+    try:
+        registry = ProcessorRegistry(flags.logits_processor or (), flags.default_logits_processor or ())
+        engine = Engine(flags.engine_config(), progress=logger.info)
+        registry.check_defaults(engine.checkpoint.tokenizer)
+    except StartupError as error:
+        raise StartupError(as_flags(str(error))) from None
+    pipeline = Pipeline(engine, config, registry, metrics)
+    app = create_app(pipeline)
+    app.include_router(metrics.router(pipeline.engine.stats))
+    if not flags.no_playground:
+        app.include_router(playground.router)
+    if flags.api_key:
+        _document_key(app)
+
+    plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
+    if pipeline.prompts.reads_the_clock:
+        warning = "the chat template reads the date, so a chat's bits change with it: set --template-date"
+        plan.append(("Warning", warning))
+    width = max(len(label) for label, _ in plan)
+    table = "".join(f"\n  {label:<{width}}  {text}" for label, text in plan)
+    logger.info("Plan%s", table, extra={"fields": {"plan": dict(plan)}})
+    # All that was loaded stays. Left to the collector, each full pass over it would stall every stream.
+    gc.freeze()
+    return app
+
+
+def _document_key(app: FastAPI) -> None:
+    """Gives /docs its Authorize button."""
+    schema = app.openapi()
+    schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"key": []}]

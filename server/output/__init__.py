@@ -1,1 +1,0 @@
-"""The one output path: token events become records, of which every reply is a view."""

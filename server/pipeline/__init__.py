@@ -1,0 +1,1 @@
+"""From a job to engine requests, and from their events to token records. It knows no dialect and no HTTP."""

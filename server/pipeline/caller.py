@@ -1,0 +1,22 @@
+"""Who a request is from, and what it has used."""
+
+import hashlib
+from dataclasses import dataclass
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt's.
+    completion_tokens: int = 0
+
+
+@dataclass
+class Caller:
+    tenant: str = ""  # Who the API key belongs to. Tenants share no cache and no stored response.
+    size: int = 0  # Of the request in bytes, for `offload`.
+    usage: Usage | None = None  # So far, for the log.
+
+    def salt(self, cache_salt: str) -> str:
+        """A digest, since the engine hashes it again for each sequence."""
+        return hashlib.sha256(f"{self.tenant}:{cache_salt}".encode()).hexdigest()

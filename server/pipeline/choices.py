@@ -1,0 +1,94 @@
+"""A request's choices while they run."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from statistics import fmean
+
+from trueodds.engine import AsyncEngine, LogprobsMode, TokenEvent
+from trueodds.engine.generation import Generation
+from trueodds.engine.request import Request
+from trueodds.server.config import as_flags
+from trueodds.server.errors import ApiError
+from trueodds.server.pipeline.caller import Usage
+from trueodds.server.pipeline.records import Piece, TextRules, Transcript
+from trueodds.server.text.vocabulary import Vocabulary
+
+LOGITS_MODES = (LogprobsMode.RAW_LOGITS, LogprobsMode.PROCESSED_LOGITS)
+# A client that has fallen behind catches up by this many tokens at a time, so that other streams get their turns.
+_EVENTS_AT_ONCE = 256
+
+
+class Choices:
+    """Read it once: as an async iterator of lists of pieces, or through `whole`. A failed choice raises ApiError."""
+
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        generation: Generation,
+        requests: list[Request],
+        vocabulary: Vocabulary,
+        rules: TextRules,
+    ) -> None:
+        """The `requests` all have the same `n`."""
+        # Kept up to date. A prompt counts once, however many choices it has. Choices that `whole` drops count too.
+        self.usage = Usage(sum(len(request.tokens) for request in requests))
+        self._engine, self._generation, self._params = engine, generation, requests[0].params
+        self._transcripts = [Transcript(vocabulary, rules) for _ in range(len(requests) * self._params.n)]
+
+    async def __aiter__(self) -> AsyncIterator[list[Piece]]:
+        async for events in self._generation:
+            for start in range(0, len(events), _EVENTS_AT_ONCE):
+                if start:
+                    await asyncio.sleep(0)
+                pieces, failed = self._read(events[start : start + _EVENTS_AT_ONCE])
+                if pieces:
+                    yield pieces
+                if failed is not None:
+                    self.close()
+                    # The request's own fault is no 5xx, which routers would retry.
+                    status, code = (400, "generation_failed") if self._engine.alive else (503, "engine_stopped")
+                    raise ApiError(status, as_flags(failed.error or "Generation failed."), code=code)
+
+    async def whole(self, n: int = 1) -> list[Piece]:
+        """Each prompt's `n` likeliest choices in turn, each folded into one piece. It closes them."""
+        streams: list[list[Piece]] = [[] for _ in self._transcripts]
+        try:
+            async for pieces in self:
+                for piece in pieces:
+                    streams[piece.index].append(piece)
+        finally:
+            self.close()
+        folded, drawn = [Piece.fold(stream) for stream in streams], self._params.n
+        if n == drawn:
+            return folded
+        groups = (folded[start : start + drawn] for start in range(0, len(folded), drawn))
+        best = (choice for group in groups for choice in sorted(group, key=self._mean_logprob, reverse=True)[:n])
+        return [replace(choice, index=index) for index, choice in enumerate(best)]
+
+    def close(self) -> None:
+        """Frees whatever still runs. Idempotent."""
+        self._generation.abort()
+
+    def _read(self, events: list[TokenEvent]) -> tuple[list[Piece], TokenEvent | None]:
+        """The pieces up to the first failure, and that failure."""
+        pieces: list[Piece] = []
+        for event in events:
+            transcript = self._transcripts[event.index]
+            if transcript.finished:  # The engine ran on past a stop string.
+                continue
+            if event.finish_reason == "error":
+                return pieces, event
+            self.usage.completion_tokens += event.token_id is not None
+            if (piece := transcript.add(event)) is not None:
+                pieces.append(piece)
+                if piece.first and event.index % self._params.n == 0:
+                    self.usage.cached_tokens += event.cached_tokens
+            if transcript.finished and event.finish_reason is None:
+                self._generation.abort(event.index, reason="stop")
+        return pieces, None
+
+    def _mean_logprob(self, choice: Piece) -> float:
+        odds = [token.logprobs for token in choice.tokens if token.logprobs is not None]
+        raw = self._params.logprobs_mode in LOGITS_MODES
+        return fmean([(each.raw_logprob or 0.0) if raw else each.logprob for each in odds] or [0.0])

@@ -1,0 +1,112 @@
+"""One choice's token events, turned into text and token records."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.sampling.results import TokenLogprobs
+from trueodds.server.text.decoder import Decoder, StopStrings
+from trueodds.server.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRecord:
+    token_id: int
+    logprobs: TokenLogprobs | None
+    offset: int  # The character of the choice's text in which the token begins.
+    closing: bool = False  # An end-of-sequence or stop token that ended the choice, and is not in its text.
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The text and token records that a choice gained with one event. `fold` makes a whole choice one piece."""
+
+    index: int
+    text: str
+    tokens: list[TokenRecord]
+    first: bool
+    generated: int  # The choice's tokens so far, those that are held back included.
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # The stop string or stop token id that ended the choice.
+    prompt_logprobs: Sequence[TokenLogprobs] | None = None  # On the first piece, from the prompt's second token.
+    cached_tokens: int = 0  # Of its prompt.
+
+    @classmethod
+    def fold(cls, pieces: Sequence["Piece"]) -> "Piece":
+        text = "".join(piece.text for piece in pieces)
+        tokens = [token for piece in pieces for token in piece.tokens]
+        return replace(pieces[-1], text=text, tokens=tokens, first=True, prompt_logprobs=pieces[0].prompt_logprobs)
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """How a request's tokens become text."""
+
+    stops: StopStrings = field(default_factory=lambda: StopStrings(()))
+    stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False
+    min_tokens: int = 0  # A stop string counts only if a later token completes it.
+    skipped_ids: frozenset[int] = frozenset()
+
+
+class Transcript:
+    """Text that may begin a character or a stop string is held back, with the tokens after its first character."""
+
+    def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
+        self.generated = 0
+        self.finished = False
+        self._bytes_of = vocabulary.bytes_of
+        self._rules = rules
+        self._decoder = Decoder()
+        self._started = False
+        self._released = 0
+        self._held_text = ""
+        self._held_tokens: deque[TokenRecord] = deque()
+
+    def add(self, event: TokenEvent) -> Piece | None:
+        """None if everything is held back. The piece may finish a choice that the engine has not."""
+        rules, finish_reason = self._rules, event.finish_reason
+        text = self._held_text + self._take(event) + (self._decoder.flush() if finish_reason else "")
+        stop_reason: str | int | None = None
+        if finish_reason == "stop" and event.token_id in rules.stop_token_ids:
+            stop_reason = event.token_id
+
+        cut = len(text)
+        if rules.stops:
+            if self.generated > rules.min_tokens and (match := rules.stops.find(text, len(self._held_text))):
+                start, stop = match
+                finish_reason, stop_reason = "stop", stop
+                cut = start + len(stop) if rules.include_stop else start
+            elif finish_reason is None:
+                cut = rules.stops.safe_length(text)
+        text, self._held_text = text[:cut], text[cut:]
+        self._released += cut
+        self.finished = finish_reason is not None
+
+        tokens = self._release_tokens()
+        first, self._started = not self._started, True
+        if not (text or tokens or first or self.finished):
+            return None
+        prompt = event.prompt_logprobs, event.cached_tokens
+        return Piece(event.index, text, tokens, first, self.generated, finish_reason, stop_reason, *prompt)
+
+    def _take(self, event: TokenEvent) -> str:
+        token_id = event.token_id
+        if token_id is None:
+            return ""
+        self.generated += 1
+        skipped = token_id in self._rules.skipped_ids
+        closing = event.finish_reason == "stop" and (skipped or not self._rules.include_stop)
+        offset, text = self._decoder.add(b"" if skipped or closing else self._bytes_of[token_id])
+        self._held_tokens.append(TokenRecord(token_id, event.logprobs, offset, closing))
+        return text
+
+    def _release_tokens(self) -> list[TokenRecord]:
+        held, end = self._held_tokens, self._released
+        tokens = []
+        while held and held[0].offset <= end:
+            tokens.append(held.popleft())
+        if self.finished:  # These begin inside a stop string, which the text does not have.
+            tokens += [replace(token, offset=end) for token in held]
+        return tokens

@@ -1,0 +1,94 @@
+"""Scores a request's labels, a few at a time. Each is a prompt of its own, and the prefix cache shares the rest."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs
+from trueodds.engine.request import Request
+from trueodds.engine.scheduling.prefix_cache import common_length
+from trueodds.server.pipeline.caller import Caller, Usage
+from trueodds.server.pipeline.choices import Choices
+from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.pipeline.records import TextRules
+
+Kept = TypeVar("Kept")
+
+# Every label's prompt repeats its context, so a long context goes out with fewer labels at a time.
+_IDS_AT_ONCE = 2**20
+_RETRY_SECONDS = 0.05
+
+
+class _Group(NamedTuple):
+    """A context and its labels. Only what sets it apart from the first context is kept."""
+
+    shared: int
+    rest: list[int]
+    labels: Sequence[list[int]]
+
+
+class _Label(NamedTuple):
+    request: Request
+    unshared: range  # The part of its context that no earlier label had.
+
+
+class Scorer:
+    """`add` each context, which makes all the checks; then `run` once."""
+
+    def __init__(self, pipeline: Pipeline, alternatives: int = 0, temperature: float = 1.0) -> None:
+        self.usage = Usage()  # What contexts share counts once.
+        self._pipeline = pipeline
+        self._params = SamplingParams(max_tokens=0, prompt_logprobs=alternatives, prompt_temperature=temperature)
+        self._first: list[int] = []
+        self._groups: list[_Group] = []
+
+    def add(self, context: list[int], labels: Sequence[list[int]]) -> None:
+        self._pipeline.prompts.fitting(context + max(labels, key=len), "prompt")
+        shared = common_length(self._first, context)
+        self._first = self._first or context
+        self._groups.append(_Group(shared, context[shared:], labels))
+        self.usage.prompt_tokens += len(context) - shared + sum(map(len, labels))
+
+    async def run(self, caller: Caller, salt: str, keep: Callable[[Sequence[TokenLogprobs]], Kept]) -> list[list[Kept]]:
+        """For each context, what `keep` makes of the odds of each label's tokens."""
+        kept: list[Kept] = []
+        for batch in self._batches(caller.salt(salt)):
+            choices = await self._submit([label.request for label in batch], begun=bool(kept))
+            for (_, unshared), piece in zip(batch, await choices.whole(), strict=True):
+                self.usage.cached_tokens += len(range(unshared.start, min(unshared.stop, piece.cached_tokens)))
+                kept.append(keep(piece.prompt_logprobs or ()))
+        caller.usage, in_order = self.usage, iter(kept)
+        return [list(islice(in_order, len(group.labels))) for group in self._groups]
+
+    def _labels(self, salt: str) -> Iterator[_Label]:
+        for shared, rest, labels in self._groups:
+            context = self._first[:shared] + rest
+            params = replace(self._params, prompt_logprobs_from=len(context))
+            for at, label in enumerate(labels):
+                yield _Label(Request(context + label, params, salt), range(0) if at else range(shared, len(context)))
+
+    def _batches(self, salt: str) -> Iterator[list[_Label]]:
+        """Each has about a step's tokens and half its rows at most, so that other requests get in between."""
+        rows, budget = self._pipeline.plan.max_num_seqs // 2, self._pipeline.plan.max_num_batched_tokens
+        batch: list[_Label] = []
+        work = ids = 0
+        for label in self._labels(salt):
+            if batch and (len(batch) >= rows or work >= budget or ids >= _IDS_AT_ONCE):
+                yield batch
+                batch, work, ids = [], 0, 0
+            batch.append(label)
+            work += len(label.unshared) + len(label.request.tokens) - label.request.params.prompt_logprobs_from
+            ids += len(label.request.tokens)
+        yield batch
+
+    async def _submit(self, requests: list[Request], begun: bool) -> Choices:
+        """A full queue refuses a request at its start. One that has begun waits for room."""
+        while True:
+            try:
+                return await self._pipeline.submit(requests, TextRules())
+            except Overloaded:
+                if not begun:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,48 @@
+"""From a body's bytes to its wire model. Each function raises InvalidRequest, which names the field at fault."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trueodds.sampling.errors import InvalidRequest
+from trueodds.server.wire.reading import Reading
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# The C parser would hold the GIL from start to end, unless it has Python functions to call on its way.
+_DECODER = json.JSONDecoder(
+    parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits), object_hook=lambda members: members
+)
+
+
+def parse(model: type[Model], body: bytes, reading: Reading) -> Model:
+    try:
+        value = _DECODER.decode(body.decode())
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    try:
+        return validate(model, value, reading)
+    finally:
+        reading.log()
+
+
+def validate(model: type[Model], value: object, reading: Reading | None = None) -> Model:
+    try:
+        return model.model_validate(value, context=reading)
+    except ValidationError as error:
+        raise refusal_of(error.errors(include_url=False, include_input=False)) from None
+
+
+def refusal_of(problems: Sequence[Mapping[str, Any]]) -> InvalidRequest:
+    # A union reports one problem for each member; the deepest is the one that the client most nearly met.
+    same_field = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
+    problem = max(same_field, key=lambda problem: len(problem["loc"]))
+    path, message = problem["loc"], f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    if path:
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
+        return InvalidRequest(f"{place}: {message}", str(path[0]))
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequest):
+        return cause
+    return InvalidRequest(message if problem["type"] == "value_error" else "The body must be a JSON object.")

@@ -1,0 +1,146 @@
+"""Downloads, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from tests.engine.models.driving import edit_json
+from tests.tiny import write_checkpoint
+from trueodds.engine import StartupError
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+
+COMMIT = "a" * 40
+ROUTE = re.compile(r"(?:/api/models)?/maker/(?P<model>\w+)/(?P<verb>\w+)/(?P<revision>\w+)/?(?P<file>[^?]*)")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has `server.folder` as maker/open and, with its files withheld, as maker/gated."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        model, verb, revision, file = ROUTE.match(self.path).groups()
+        files = {path.relative_to(self.server.folder).as_posix(): path for path in self.server.folder.rglob("*.*")}
+        if model not in ("open", "gated"):
+            self.reply(404, error="RepoNotFound")
+        elif revision not in ("main", COMMIT):
+            self.reply(404, error="RevisionNotFound")
+        elif verb == "revision":
+            siblings = [{"rfilename": name} for name in files]
+            self.reply(200, json.dumps({"id": f"maker/{model}", "sha": COMMIT, "siblings": siblings}).encode())
+        elif verb == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": path.stat().st_size, "oid": digest(path.read_bytes())}
+                for name, path in files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif model == "gated":
+            self.reply(401, error="GatedRepo")
+        else:
+            self.reply(200, files[file].read_bytes())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT, "X-Error-Code": error}
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = write_checkpoint(tmp_path / "published", tokenizer=True), []
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def downloaded(hub):
+    return {route["file"] for path in hub.requests if (route := ROUTE.match(path))["verb"] == "resolve"}
+
+
+def test_only_what_is_needed_is_downloaded(hub):
+    needed = {path.name for path in hub.folder.iterdir()}
+    (hub.folder / "original").mkdir()
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "original/tokenizer.model"):
+        (hub.folder / name).write_text(name)
+    assert Checkpoint.open("maker/open").tokenizer.chat_template
+    assert downloaded(hub) == needed
+
+
+def test_the_shards_that_an_index_lists_are_downloaded(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "part-1.safetensors")
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "part-1.safetensors"}}))
+    assert Checkpoint.open("maker/open").parameter_count > 0
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_second_start_asks_the_hub_nothing(hub, monkeypatch, offline):
+    first = Checkpoint.open("maker/open")
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert Checkpoint.open("maker/open").folder == first.folder
+    assert hub.requests == []
+
+
+def test_a_damaged_download_is_mended_by_doing_as_the_error_says(hub):
+    stored = (Checkpoint.open("maker/open").folder / "model.safetensors").resolve()
+    stored.chmod(0o644)
+    stored.write_bytes(stored.read_bytes()[:-1])
+    with pytest.raises(StartupError, match=f"model.safetensors is truncated .* delete {re.escape(str(stored))} "):
+        Checkpoint.open("maker/open")
+    stored.unlink()
+    assert Checkpoint.open("maker/open").parameter_count > 0
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):
+    edit_json(hub.folder / "config.json", architectures=["LlamaForSequenceClassification"])
+    with pytest.raises(StartupError, match="does not predict the next token"):
+        Checkpoint.open("maker/open")
+    assert "model.safetensors" not in downloaded(hub)
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "offline", "said"),
+    [
+        ("maker/gated", None, False, "maker/gated is gated. Accept its terms at https://huggingface.co/maker/gated"),
+        ("maker/misspelled", None, False, "no folder or hub model named 'maker/misspelled'"),
+        ("maker/not a name", None, False, "Cannot get the model 'maker/not a name'"),
+        ("", None, False, "Cannot get the model ''"),
+        ("maker/open", "absent", False, "has no revision 'absent'"),
+        ("maker/open", None, True, "HF_HUB_OFFLINE forbids"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gets_one_clear_line(hub, monkeypatch, model, revision, offline, said):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    with pytest.raises(StartupError) as raised:
+        Checkpoint.open(model, revision=revision)
+    assert said in str(raised.value)
+    assert "\n" not in str(raised.value)

@@ -1,0 +1,115 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig
+
+from tests.engine.models.driving import (
+    PROMPTS,
+    edit_json,
+    model_path,
+    plan_line,
+    run,
+    serve,
+    transformers_model,
+    worst_error,
+)
+from tests.engine.models.published import PUBLISHED, write_published
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.models.tuned.families import FAMILIES, read_architecture
+
+
+def assert_served(folder, path, tolerance=1e-4, **options):
+    engine = serve(folder, **options)
+    assert model_path(engine) == path, plan_line(engine, "Model path")
+    assert worst_error(run(engine), transformers_model(folder)) < tolerance
+    return engine
+
+
+def test_every_tuned_family_has_a_published_config():
+    assert {fields["model_type"] for fields in PUBLISHED.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_family_matches_transformers_and_keeps_its_bits(name, tmp_path):
+    folder = write_published(tmp_path, name)
+    engine = assert_served(folder, "tuned")
+    assert plan_line(engine, "Same bits") == "promised"
+
+    crowded, cached = run(engine, cache_salt="fresh"), run(engine)
+    roomy = serve(folder, threads=2, max_num_batched_tokens=128, speculation=False)
+    alone = [run(roomy, [prompt], cache_salt=str(index))[0] for index, prompt in enumerate(PROMPTS)]
+    for first, *others in zip(alone, crowded, cached, strict=True):
+        for other in others:
+            assert other.ids == first.ids
+            np.testing.assert_array_equal(other.logprobs, first.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("Llama-3.2-1B", {"attention_bias": True, "mlp_bias": True, "torch_dtype": "float32"}),
+        ("Llama-2-7b", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("Llama-2-7b", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+        ("gemma-2-2b", {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "n_inner": 50}),
+    ],
+)
+def test_a_field_that_the_decoder_implements_is_obeyed(name, changes, tmp_path):
+    assert_served(write_published(tmp_path, name, **changes), "tuned")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("Llama-2-7b", {"hidden_act": "relu2"}, "relu2"),
+        ("gpt2", {"activation_function": "gelu"}, "'gelu'"),
+        ("Qwen3-0.6B", {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
+        ("gemma-3-1b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    ],
+)
+def test_a_field_that_it_lacks_sends_the_model_to_the_general_path(name, changes, reason, tmp_path):
+    engine = assert_served(write_published(tmp_path, name, **changes), "general")
+    assert reason in plan_line(engine, "Model path")
+    assert plan_line(engine, "Same bits") == "not promised on this model path"
+
+
+def test_a_field_that_a_later_transformers_adds_is_not_overlooked():
+    @dataclasses.dataclass(kw_only=True, repr=False)
+    class Later(LlamaConfig):
+        __module__ = LlamaConfig.__module__
+        residual_scale: float = 1.0
+
+    assert read_architecture(Later()).heads == 32
+    with pytest.raises(Unsupported, match="residual_scale"):
+        read_architecture(Later(residual_scale=0.5))
+
+
+def test_a_tied_head_that_was_saved_with_other_values_is_used(tmp_path):
+    folder = write_published(tmp_path, "Llama-2-7b")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_served(folder, "tuned")
+
+
+def narrow_matrices(folder, spared=""):
+    file = folder / "model.safetensors"
+    tensors = load_file(file)
+    tensors |= {name: own.to(torch.bfloat16) for name, own in tensors.items() if own.dim() > 1 and name != spared}
+    save_file(tensors, folder / "narrowed")
+    (folder / "narrowed").replace(file)
+
+
+@pytest.mark.parametrize(("activation", "path"), [("silu", "tuned"), ("relu", "general")])
+def test_weights_are_rounded_only_if_dtype_asks(activation, path, tmp_path):
+    folder = write_published(tmp_path, "Llama-2-7b", torch_dtype="float32", hidden_act=activation)
+    rounded = run(serve(folder, dtype="bfloat16"))
+    assert worst_error(rounded, transformers_model(folder)) > 1e-3
+
+    narrow_matrices(folder, spared="lm_head.weight")
+    assert assert_served(folder, path).checkpoint.weight_dtype == torch.bfloat16
+
+    narrow_matrices(folder)
+    if path == "tuned":  # The general path's embedding stays in fp32.
+        assert worst_error(rounded, transformers_model(folder)) < 1e-4

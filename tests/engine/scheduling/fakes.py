@@ -1,0 +1,151 @@
+"""A model and a sampler whose every result is a hash of the tokens read back through the block table."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from trueodds.engine.backend import Backend
+from trueodds.engine.loop import StepLoop
+from trueodds.engine.memory_plan import MemoryPlan
+from trueodds.engine.request import Request
+from trueodds.engine.runner import Runner
+from trueodds.engine.scheduling.policy import Policy
+from trueodds.engine.scheduling.scheduler import Scheduler
+from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.engine.scheduling.speculation import Drafter
+from trueodds.ops.paging import BLOCK_SIZE
+from trueodds.ops.reference import ReferenceKernels
+from trueodds.sampling.results import Sample, TokenLogprobs
+from trueodds.sampling.steering import Steering
+
+# So few tokens that prefixes meet and drafts come true.
+VOCAB, EOS, MAX_LEN = 4, 3, 70
+
+
+def digest(tokens):
+    return zlib.crc32(bytes(tokens)) % 2**20
+
+
+def next_token(state, seed):
+    roll = zlib.crc32(repr((state, seed)).encode()) % 32
+    return EOS if roll == 0 else 0 if roll < 26 else 1 + roll % 2
+
+
+def odds(state, token, alternatives):
+    ids = np.arange(alternatives, dtype=np.int32)
+    return TokenLogprobs(token, -float(state + token), ids, ids.astype(np.float32))
+
+
+class FakeModel:
+    vocab_size, hidden_size = VOCAB, 1
+
+    def __init__(self):
+        self.logit_rows = 0
+
+    def allocate(self, blocks, max_tokens, block_table):
+        self.kv, self.max_tokens = np.full((blocks, BLOCK_SIZE), -1), max_tokens
+        return self
+
+    def copy_blocks(self, pairs):
+        sources, targets = map(list, zip(*pairs, strict=True))
+        assert not set(sources) & set(targets) and len(set(targets)) == len(targets)
+        self.kv[targets] = self.kv[sources]
+
+    def forward(self, batch):
+        table, positions = batch.tokens.block_table.numpy(), batch.tokens.positions.numpy()
+        blocks = table[batch.tokens.rows.numpy(), positions // BLOCK_SIZE]
+        assert len(positions) <= self.max_tokens and blocks.all()
+        self.kv[blocks, positions % BLOCK_SIZE] = batch.token_ids.numpy()
+        wanted = zip(batch.outputs.rows.tolist(), batch.outputs.positions.tolist(), strict=True)
+        states = [digest(self.kv[table[row]].ravel()[: position + 1].tolist()) for row, position in wanted]
+        return torch.tensor(states, dtype=torch.float32).view(-1, 1)
+
+    def logits(self, hidden):
+        self.logit_rows += len(hidden)
+        return hidden
+
+    def forget(self, row):
+        pass
+
+
+class FakeSampler:
+    def __init__(self, table):
+        self.table = table
+
+    def sample(self, logits, draws):
+        seeds = self.table.host["key_low"][draws.rows].tolist()
+        tokens = [next_token(int(logits[source]), seed) for source, seed in zip(draws.sources, seeds, strict=True)]
+        self.table.last_token.host[draws.rows, 0] = tokens
+        return lambda: [Sample(token) for token in tokens]
+
+    def score(self, logits, targets):
+        pairs = zip(targets.sources, targets.token_ids.tolist(), strict=True)
+        found = [Sample(token, odds(int(logits[source]), token, targets.alternatives)) for source, token in pairs]
+        return lambda: found
+
+
+class Contrary(Policy):
+    """Makes each of the default policy's choices the other way."""
+
+    def next_to_admit(self, waiting):
+        return waiting[-1]
+
+    def token_share(self, sequence, budget, behind):
+        return min(5, budget - behind)
+
+    def next_to_preempt(self, behind):
+        return behind[0]
+
+
+class Rig:
+    """The real scheduler, runner and loop around the fakes."""
+
+    def __init__(self, *, blocks=64, rows=8, budget=64, overlap=False, speculate=False, share=True, policy=Policy):
+        drafter = Drafter(balance=30) if speculate else None
+        self.scheduler = Scheduler(
+            policy(), blocks=blocks, rows=rows, token_budget=budget, share_prefixes=share, drafter=drafter
+        )
+        self.model = FakeModel()
+        backend = Backend(ReferenceKernels(torch.device("cpu")), FakeSampler)
+        self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, blocks, speculate, ()), None)
+        self.loop = StepLoop(self.scheduler, self.runner, overlap=overlap)
+        self.events = {}
+
+    def add(self, prompt, params, salt=""):
+        steering, stop_ids = Steering(params, VOCAB, [EOS]), frozenset([] if params.ignore_eos else [EOS])
+        sequence = Sequence(0, Request(prompt, params, salt), steering, (params.seed or 0, 0), stop_ids, MAX_LEN, VOCAB)
+        self.events[sequence] = []
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        for sequence, event in self.loop.step():
+            self.events[sequence].append(event)
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.loop.busy:
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+
+def expected_output(prompt, params):
+    tokens = list(prompt)
+    while len(tokens) < min(len(prompt) + params.max_tokens, MAX_LEN):
+        tokens.append(next_token(digest(tokens), params.seed or 0))
+        if tokens[-1] == EOS and not params.ignore_eos:
+            break
+    return tokens[len(prompt) :]
+
+
+def distinct_tokens(prompts):
+    """How many tokens must go through the model to score `prompts`: one for each of their distinct proper prefixes."""
+    root, count = {}, 0
+    for prompt in prompts:
+        node = root
+        for token in prompt[:-1]:
+            count += token not in node
+            node = node.setdefault(token, {})
+    return count

@@ -1,0 +1,154 @@
+"""What the scheduler computes, and what it spares."""
+
+import random
+
+import pytest
+
+from tests.engine.scheduling.fakes import Contrary, Rig, expected_output
+from trueodds.engine import SamplingParams
+from trueodds.engine.scheduling.policy import Policy
+
+ONE = SamplingParams(max_tokens=1)
+LONG = SamplingParams(max_tokens=40, ignore_eos=True)
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices([0, 1], k=length)
+
+
+def scored(alternatives=1, first=1):
+    return SamplingParams(max_tokens=0, prompt_logprobs=alternatives, prompt_logprobs_from=first)
+
+
+def work(rig, *requests):
+    """The tokens through the model and the rows of logits that the requests take, sent together."""
+    before = rig.scheduler.totals.computed_tokens, rig.model.logit_rows
+    for request in requests:
+        rig.add(*request)
+    rig.drain()
+    return rig.scheduler.totals.computed_tokens - before[0], rig.model.logit_rows - before[1]
+
+
+@pytest.mark.parametrize("shared", [5, 16, 37])
+@pytest.mark.parametrize("budget", [8, 200])
+def test_prompts_that_arrive_together_compute_their_prefix_once(shared, budget):
+    requests = [([*prompt(shared), ending, 2], ONE) for ending in range(3)]
+    assert work(Rig(budget=budget), *requests)[0] == shared + 3 * 2
+
+
+def test_a_cached_prompt_costs_only_its_logits():
+    rig = Rig()
+    work(rig, (prompt(37), ONE))
+    assert work(rig, (prompt(37), ONE)) == (0, 1)
+    assert [events[0].cached_tokens for events in rig.events.values()] == [0, 37]
+
+
+def test_salts_do_not_share():
+    rig = Rig()
+    work(rig, (prompt(37), ONE, "a"))
+    assert work(rig, (prompt(37), ONE, "b")) == (37, 1)
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    rig = Rig(speculate=True)
+    work(rig, (prompt(10), LONG))
+    assert work(rig, ([*prompt(10), *expected_output(prompt(10), LONG), 2], ONE))[0] == 2
+
+
+def test_a_scored_prefix_is_not_scored_again():
+    rig = Rig()
+    assert work(rig, ([*prompt(37), 0, 1], scored()), ([*prompt(37), 1, 1], scored())) == (37 + 2, 37 + 2)
+    assert work(rig, ([*prompt(37), 2, 1], scored(0))) == (1, 2)
+
+
+def test_more_alternatives_cost_only_logits():
+    rig = Rig()
+    work(rig, (prompt(37), scored(1)))
+    assert work(rig, (prompt(37), scored(3))) == (0, 36)
+    assert work(rig, (prompt(37), scored(2))) == (0, 0)
+
+
+def test_a_prefix_cached_without_scores_gains_them():
+    rig = Rig()
+    work(rig, (prompt(37), ONE))
+    assert work(rig, (prompt(37), scored())) == (36, 36)
+    assert work(rig, (prompt(37), scored())) == (0, 0)
+
+
+def test_labels_share_the_context_and_its_last_logits():
+    labels = [([*prompt(21), *label], scored(0, first=21)) for label in ([0], [1], [2], [2, 1])]
+    assert work(Rig(), *labels) == (21 + 1, 2)
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    rig = Rig(blocks=7)
+    first, second, third = ([token] * 32 for token in range(3))
+    for tokens in (first, second, third, first, [3] * 32):
+        work(rig, (tokens, ONE))
+    assert [work(rig, (tokens, ONE))[0] for tokens in (first, third, second)] == [0, 0, 32]
+
+
+def test_a_long_prompt_stalls_no_stream():
+    rig = Rig(budget=8)
+    stream = rig.add([2], LONG)
+    rig.step()
+    rig.add(prompt(60), ONE)
+    for _ in range(6):
+        rig.step()
+    assert len(rig.events[stream]) == 7
+
+
+@pytest.mark.parametrize("mode", [{}, {"overlap": True}, {"speculate": True}])
+def test_preemption_changes_no_token(mode):
+    rig = Rig(blocks=8, **mode)
+    sequences = [rig.add(prompt(12, seed), LONG) for seed in range(5)]
+    rig.drain()
+    assert rig.scheduler.totals.preemptions > 0
+    assert (rig.scheduler.totals.accepted_tokens > 0) == ("speculate" in mode)
+    for seed, sequence in enumerate(sequences):
+        assert [event.token_id for event in rig.events[sequence]] == expected_output(prompt(12, seed), LONG)
+
+
+@pytest.mark.parametrize(
+    ("bad_words", "order"),
+    [([], "launch launch collect launch collect"), ([[1, 2]], "launch collect launch collect launch collect")],
+)
+def test_a_step_is_launched_before_the_last_is_read_unless_a_row_needs_its_token(bad_words, order, monkeypatch):
+    rig, calls = Rig(overlap=True), []
+    for name in ("launch", "collect"):
+        method = getattr(rig.runner, name)
+        monkeypatch.setattr(rig.runner, name, lambda step, name=name, method=method: calls.append(name) or method(step))
+    rig.add(prompt(5), SamplingParams(ignore_eos=True, bad_words=bad_words))
+    for _ in range(3):
+        rig.step()
+    assert calls == order.split()
+
+
+@pytest.mark.parametrize(("policy", "running", "computed"), [(Policy, [0, 1], 24), (Contrary, [2, 1], 10)])
+def test_the_policy_chooses_who_runs_and_with_how_many_tokens(policy, running, computed):
+    rig = Rig(rows=2, policy=policy)
+    sequences = [rig.add(prompt(12), LONG, salt=str(number)) for number in range(3)]
+    rig.step()
+    assert [sequences.index(sequence) for sequence in rig.scheduler.running] == running
+    assert rig.scheduler.totals.computed_tokens == computed
+
+
+@pytest.mark.parametrize(("policy", "place"), [(Policy, 2), (Contrary, 1)])
+def test_the_policy_chooses_who_is_preempted(policy, place):
+    rig = Rig(blocks=7, policy=policy)
+    for number in range(3):
+        rig.add(prompt(4), LONG, salt=str(number))
+    rig.step()
+    admitted = list(rig.scheduler.running)
+    while not rig.scheduler.totals.preemptions:
+        rig.step()
+    assert list(rig.scheduler.waiting) == [admitted[place]]
+
+
+def test_the_runner_changes_no_sequence():
+    rig = Rig()
+    sequence = rig.add(prompt(5), SamplingParams(prompt_logprobs=0))
+    schedule = rig.scheduler.schedule()
+    scored, drawn = rig.runner.collect(rig.runner.launch(schedule))
+    assert (len(scored), len(drawn)) == (4, 1)
+    assert (sequence.tokens, [score.result for score in sequence.scores]) == (prompt(5), [None] * 4)

@@ -1,0 +1,101 @@
+"""Any order of arrivals, steps and aborts gives each sequence its own tokens and scores, and leaks nothing."""
+
+import os
+from collections import Counter
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.engine.scheduling.fakes import MAX_LEN, Contrary, Rig, digest, expected_output, odds
+from trueodds.engine import SamplingParams
+
+ROWS = 4
+# Runs, not single tokens, so that prompts are long and part in the middle of blocks.
+RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 2, 7, 15, 16, 30])), min_size=1, max_size=4)
+
+
+class Scheduling(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        blocks=st.sampled_from([7, 8, 11, 40]),
+        budget=st.sampled_from([ROWS, 9, 33, 200]),
+        mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}, {"policy": Contrary}]),
+    )
+    def start(self, blocks, budget, mode):
+        self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, **mode), set()
+
+    @rule(
+        runs=RUNS,
+        after=st.none() | st.integers(0, 99),
+        copies=st.integers(1, 3),
+        max_tokens=st.sampled_from([0, 1, 5, 40]),
+        alternatives=st.sampled_from([None, None, 0, 2]),
+        first=st.sampled_from([1, 1, 16, 20]),
+        salt=st.sampled_from(["", "", "", "other"]),
+        on_host=st.sampled_from([False, False, False, True]),
+    )
+    def arrive(self, runs, after, copies, max_tokens, alternatives, first, salt, on_host):
+        earlier = list(self.rig.events)
+        prefix = earlier[after % len(earlier)].tokens if earlier and after is not None else []
+        prompt = (prefix + [token for token, length in runs for _ in range(length)])[: MAX_LEN - 1]
+        for copy in range(copies):
+            params = SamplingParams(
+                seed=copy % 2,
+                max_tokens=max_tokens,
+                prompt_logprobs=alternatives if max_tokens else alternatives or 0,
+                prompt_logprobs_from=first,
+                bad_words=[[1, 2]] if on_host else [],
+            )
+            self.rig.add(prompt, params, salt)
+
+    @rule(count=st.sampled_from([1, 1, 3, 12]))
+    def step(self, count):
+        for _ in range(count):
+            self.rig.step()
+            self.rows_and_blocks_add_up()
+
+    @precondition(lambda self: self.rig.scheduler.running)
+    @rule(pick=st.integers(0, 99))
+    def abort(self, pick):
+        alive = [*self.rig.scheduler.running, *self.rig.scheduler.waiting]
+        self.aborted.add(sequence := alive[pick % len(alive)])
+        self.rig.scheduler.remove(sequence)
+        self.rig.scheduler.remove(sequence)
+
+    @invariant()
+    def rows_and_blocks_add_up(self):
+        scheduler = self.rig.scheduler
+        assert sorted([sequence.row for sequence in scheduler.running] + scheduler.free_rows) == list(range(ROWS))
+        assert not any(sequence.block_table.blocks for sequence in scheduler.waiting)
+        held = Counter(block for sequence in scheduler.running for block in sequence.block_table.blocks)
+        assert all(block.ref_count == count for block, count in held.items())
+        assert len({block.id for block in held}) == len(held) == scheduler.stats().blocks_held
+
+    def teardown(self):
+        if self.rig is None:
+            return
+        self.rig.drain()
+        self.rows_and_blocks_add_up()
+        for sequence, events in self.rig.events.items():
+            prompt, params = sequence.tokens[: sequence.prompt_len], sequence.params
+            tokens = [event.token_id for event in events if event.token_id is not None]
+            expected = expected_output(prompt, params)
+            ended = sequence not in self.aborted
+            assert tokens == (expected if ended else expected[: len(tokens)])
+            assert [event for event in events if event.finish_reason] == (events[-1:] if ended else [])
+            if events and params.prompt_logprobs is not None:
+                places = range(params.prompt_logprobs_from, len(prompt))
+                wanted = [(odds(digest(prompt[:at]), prompt[at], 0).logprob, params.prompt_logprobs) for at in places]
+                assert [(entry.logprob, len(entry.top_ids)) for entry in events[0].prompt_logprobs] == wanted
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(
+    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", 120)),
+    stateful_step_count=25,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)

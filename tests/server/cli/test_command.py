@@ -1,0 +1,125 @@
+"""From the command's start to its exit."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.http.guarded import error_of
+from tests.server.process import COMMAND, FATAL, PATIENCE, SLOW, events_of, metric, serve, slow_stream, wait_for
+from trueodds.server import cli
+from trueodds.server.cli import serve as command
+
+
+@pytest.fixture
+def refusal(monkeypatch):
+    """Runs the command in this process, which has torch loaded already. Returns its last words."""
+    monkeypatch.setattr(command, "on_stop_signal", lambda react: None)
+    monkeypatch.setattr(cli, "configure_logging", lambda form, level: None)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["trueodds", "serve", "--port", "0", "--threads", "1", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert stop.value.code.startswith("error: ")
+        assert "\n" not in stop.value.code and "EngineConfig" not in stop.value.code
+        return stop.value.code
+
+    return run
+
+
+def test_a_taken_port_gets_one_line_before_any_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = [COMMAND, "serve", "./absent", "--port", str(port)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert result.stderr == f"error: Port {port} on 127.0.0.1 is in use; choose another with --port.\n"
+
+
+@pytest.mark.parametrize("name", ["./absent", "not a name"])
+def test_a_wrong_model_gets_one_line(refusal, name):
+    assert name in refusal(name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-cache-memory", "1KiB"], "Raise --kv-cache-memory, free some memory, or lower --max-model-len or"),
+        (["--max-model-len", "5000"], "--max-model-len 5000 is beyond"),
+        (["--kv-cache-memory", "900TiB"], "is free"),
+        (["--logits-processor", "mine=absent.py:Mine"], "Cannot load logits processor 'mine'"),
+        (["--default-logits-processor", "absent"], "Unknown logits processor"),
+        (["--chat-template", "{% if %}"], "not valid Jinja"),
+    ],
+)
+def test_a_start_that_cannot_work_gets_one_line(refusal, long_model, flags, cause):
+    assert cause in refusal(long_model, *flags)
+
+
+def test_weights_that_do_not_fit_get_one_line(refusal, long_model, monkeypatch):
+    monkeypatch.setattr("trueodds.engine.memory_plan.free_memory", lambda own_limit: 1000)
+    assert "The weights need" in refusal(long_model, "--device", "cpu")
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, trueodds.server.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=PATIENCE).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, long_model):
+    """A server that the last of its tests stops."""
+    flags = ["--logits-processor", SLOW, "--drain-timeout", 5, "--no-playground"]
+    with serve(tmp_path_factory.mktemp("plain"), long_model, *flags) as server:
+        yield server
+
+
+def test_a_start_prints_its_plan_and_a_request_that_works(plain):
+    assert "KV cache" in plain.log
+    _, url, _, body = shlex.split(next(line for line in plain.log.splitlines() if line.startswith("  curl ")))
+    with plain.client() as client:
+        # With a seed, since a reply that ends at once has no entries.
+        assert client.post(url, json=json.loads(body) | {"seed": 1}).json()["choices"][0]["logprobs"]["content"]
+
+
+def test_the_playground_can_be_left_out(plain, client):
+    with plain.client() as without:
+        assert (client.get("/").status_code, without.get("/").status_code) == (200, 404)
+
+
+def test_sigterm_refuses_new_work_drains_up_to_the_deadline_and_exits_0(plain):
+    with (
+        plain.client() as client,
+        client.stream("POST", "/v1/completions", json=slow_stream(4000)) as endless,
+        client.stream("POST", "/v1/completions", json=slow_stream(50)) as short,
+    ):
+        plain.process.terminate()
+        wait_for(lambda: "Draining" in plain.log, "the drain")
+        for late in (client.get("/health"), client.post("/v1/completions", json={"prompt": "Hi"})):
+            assert error_of(late, 503)["code"] == "shutting_down"
+        assert list(events_of(short.iter_lines()))[-1]["choices"][0]["finish_reason"] == "length"
+        assert "shutting down" in list(events_of(endless.iter_lines()))[-1]["error"]["message"]
+    assert plain.process.wait(PATIENCE) == 0
+    assert "Traceback" not in plain.log
+
+
+def test_a_dead_engine_fails_its_clients_and_exits_1(tmp_path, long_model):
+    with (
+        serve(tmp_path, long_model, "--logits-processor", SLOW, "--logits-processor", FATAL) as server,
+        server.client() as client,
+        client.stream("POST", "/v1/completions", json=slow_stream(4000)) as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        whole = pool.submit(client.post, "/v1/completions", json=slow_stream(4000, stream=False))
+        wait_for(lambda: metric(client, "vllm:num_requests_running") == 2, "both requests to run")
+        client.post("/v1/completions", json=slow_stream(9, logits_processors=[{"name": "fatal"}]))
+        assert "died" in list(events_of(stream.iter_lines()))[-1]["error"]["message"]
+        assert whole.result().is_server_error
+        assert "died" in whole.result().json()["error"]["message"]
+        assert server.process.wait(PATIENCE) == 1
+        assert "fell off the bus" in server.log

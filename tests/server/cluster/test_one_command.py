@@ -1,0 +1,36 @@
+"""`trueodds cluster` with a Ray of its own."""
+
+import subprocess
+
+import psutil
+
+from tests.server.cluster.asking import ROUTE, a_session_for_each_replica
+from tests.server.process import COMMAND, PATIENCE, Server
+from trueodds.engine.host import free_memory
+
+SMALL = ["--port=0", "--threads=1", "--kv-cache-memory=8MiB"]
+
+
+def test_it_serves_two_replicas_and_leaves_no_process_behind(tmp_path, tiny_folder):
+    with Server(tmp_path, [COMMAND, "cluster", tiny_folder, *SMALL]) as cluster, cluster.client() as client:
+        for headers in a_session_for_each_replica(client):
+            assert client.post(ROUTE, json={"prompt": "Hi"}, headers=headers).status_code == 200
+        family = psutil.Process(cluster.process.pid).children(recursive=True)
+        cluster.process.terminate()
+        assert cluster.process.wait(PATIENCE) == 0
+    assert not psutil.wait_procs(family, PATIENCE)[1]
+
+
+def test_a_wrong_model_gets_one_line():
+    result = subprocess.run([COMMAND, "cluster", "./absent", *SMALL], capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("error: There is no folder ./absent.")
+
+
+def test_replicas_divide_the_memory(tiny_folder):
+    """Either cache would fit alone."""
+    most = f"--kv-cache-memory={free_memory() * 6 // 10}"
+    command = [COMMAND, "cluster", tiny_folder, *SMALL, most]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert "(--cpu-memory)" in result.stderr.splitlines()[-1]

@@ -1,0 +1,124 @@
+"""Every route gets hostile requests. For a longer hunt: FUZZ_EXAMPLES=2000 FUZZ_SEED=7 pytest THIS_FILE."""
+
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.server.http.hostile import TEXTS, Bodies
+from tests.server.process import SLOW, events_of, serve, strict_json, wait_until_idle
+
+EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 80)), int(os.environ.get("FUZZ_SEED", 1))
+WITNESS = {
+    "prompt": "The witness",
+    "stream": True,
+    "seed": 5,
+    "max_tokens": 200,
+    "ignore_eos": True,
+    "top_p": 0.9,
+    "logprobs": 2,
+    "logits_processors": [{"name": "slow", "args": {"seconds": 0.002}}],
+}
+_SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 0}}, "required": ["n"]}
+_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 1}'}}
+# Parts that a route's example does not show, laid over it where the route has such fields.
+OVERLAYS = [
+    {},
+    {"stream": True, "logprobs": 2, "logit_bias": {"5": 1}, "stop": ["ab"]},
+    {"echo": True, "logprobs": 1, "prompt": [[5, 6], [7]]},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _SCHEMA}}},
+    {"structured_outputs": {"regex": "[a-z]+"}, "logprobs": True},
+    {"logits_processors": [{"name": "dry", "args": {"multiplier": 1}}, {"name": "force_text", "args": {"text": "a"}}]},
+    {
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}],
+        "tool_choice": "required",
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+            {"role": "assistant", "tool_calls": [_CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "2"},
+        ],
+    },
+]
+SHORT = {"max_tokens": 3, "max_output_tokens": 3, "seed": 1}
+
+
+def hear_witness(client):
+    lines = client.post("/v1/completions", json=WITNESS).raise_for_status().iter_lines()
+    parts = [event["choices"][0]["logprobs"] for event in events_of(lines)]
+    return [entry for part in parts if part for entry in zip(part["tokens"], part["top_logprobs"], strict=True)]
+
+
+def check(reply):
+    assert reply.is_success or reply.is_client_error, reply.text
+    kind = reply.headers["content-type"]
+    if kind.startswith("text/event-stream"):
+        for event in events_of(reply.text.split("\n")):
+            assert (event.get("error") or {}).get("type") != "server_error"
+    elif reply.is_client_error:
+        assert strict_json(reply.content.decode())["error"].keys() == {"message", "type", "param", "code"}
+    elif reply.url.path != "/metrics":
+        strict_json(reply.content.decode())
+
+
+def bodies_for(operation, bodies):
+    if "requestBody" not in operation:
+        return st.just(b"")
+    schema = bodies.resolve(operation["requestBody"]["content"]["application/json"]["schema"])
+    fields = schema["properties"].keys()
+    short = {name: value for name, value in SHORT.items() if name in fields}
+    overlays = [overlay | short for overlay in OVERLAYS if overlay.keys() <= fields]
+    return bodies.near([example | overlay for example in schema["examples"] for overlay in overlays], schema)
+
+
+def fuzz(client, method, path, bodies, examples):
+    """Returns the statuses that it got."""
+    statuses = set()
+
+    @seed(SEED)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(TEXTS if "{" in path else st.just(""), bodies)
+    def ask(name, body):
+        segment = "x" + quote(name, safe="", errors="surrogatepass")
+        reply = client.request(method, re.sub(r"{.*?}", segment, path), content=body)
+        check(reply)
+        statuses.add(reply.status_code)
+
+    ask()
+    return statuses
+
+
+@pytest.mark.slow
+def test_hostile_requests_get_only_2xx_and_4xx_in_strict_json_and_a_witness_keeps_its_bits(tmp_path, long_model):
+    def watch():
+        heard = []
+        while not done.is_set():
+            heard.append(hear_witness(client))
+        return heard
+
+    flags = ["--logits-processor", SLOW, "--max-model-len", 1024, "--max-logprob-entries", 100_000, "--max-n", 4]
+    with serve(tmp_path, long_model, *flags) as server, server.client() as client, ThreadPoolExecutor() as pool:
+        document, done, alone = client.get("/openapi.json").json(), threading.Event(), hear_witness(client)
+        watching = pool.submit(watch)
+        try:
+            for path, operations in document["paths"].items():
+                for method, operation in operations.items():
+                    bodies = bodies_for(operation, Bodies(document))
+                    statuses = fuzz(client, method, path, bodies, EXAMPLES if method == "post" else 10)
+                    assert method != "post" or {200, 400} <= statuses, f"{path} gave only {statuses}."
+        finally:
+            done.set()
+        assert len(alone) == WITNESS["max_tokens"]
+        assert watching.result() and all(heard == alone for heard in watching.result())
+        wait_until_idle(client)
+        assert "Traceback" not in server.log
