@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -44,23 +45,21 @@ class Engine:
         check_config(config)
         self.config = config
         report(f"Fetching {config.model}")
-        self.checkpoint = checkpoint = Checkpoint.open(
-            config.model, revision=config.revision, trust_remote_code=config.trust_remote_code
-        )
-        context = context_length(config, checkpoint)
-        dtype: torch.dtype = checkpoint.weight_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        self.checkpoint = checkpoint = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
+        context, parameters = context_length(config, checkpoint), checkpoint.weights.parameter_count
+        dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         threads = config.threads or usable_cores()
 
         report("Compiling kernels (cached after the first start)")
         backend = backend or choose_backend(config, dtype, threads)
         stored: torch.dtype = getattr(torch, config.quantization) if config.quantization else dtype
-        weight_bytes = backend.kernels.packed_bytes(checkpoint.parameter_count, stored)
+        weight_bytes = backend.kernels.packed_bytes(parameters, stored)
         check_weights_fit(config, backend.kernels.device, weight_bytes)
 
         report("Loading weights")
         try:
             model = load_model(checkpoint, backend.kernels, dtype, config.quantization, context)
-            weights = describe_weights(checkpoint.parameter_count, stored, weight_bytes)
+            weights = describe_weights(parameters, stored, weight_bytes)
             self.plan = plan = make_plan(config, backend, model, context, weights)
             report("Warming up")
             runner = Runner(model, backend, plan, checkpoint.token_limit)
@@ -70,17 +69,13 @@ class Engine:
         torch.set_num_threads(1 if model.kernels_only else threads)
 
         self.vocab_size = model.vocab_size
-        balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / checkpoint.parameter_count
-        self._scheduler = Scheduler(
-            Policy(),
-            blocks=plan.blocks,
-            rows=plan.max_num_seqs,
-            token_budget=plan.max_num_batched_tokens,
-            share_prefixes=model.paged,
-            drafter=Drafter(balance) if plan.speculation else None,
-        )
-        self._loop = StepLoop(self._scheduler, runner, overlap=backend.overlap)
+        balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / parameters
+        limits = {"blocks": plan.blocks, "rows": plan.max_num_seqs, "token_budget": plan.max_num_batched_tokens}
+        drafter = Drafter(balance) if plan.speculation else None
+        scheduler = partial(Scheduler, Policy(), **limits, share_prefixes=model.paged, drafter=drafter)
+        self._loop = StepLoop(scheduler(), runner, overlap=backend.overlap)
         self._warm_up()
+        self._loop = StepLoop(scheduler(), runner, overlap=backend.overlap)  # With an empty cache, and totals of 0.
 
     def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""
@@ -97,7 +92,7 @@ class Engine:
         return [Completion.fold(own) for own in events]
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        return self._loop.scheduler.stats()
 
     def prepare(self, requests: Items[Request]) -> list[Sequence]:
         """Checks the requests and builds their sequences, numbered in turn. Raises InvalidRequest."""
@@ -119,12 +114,12 @@ class Engine:
 
     def add(self, sequences: Items[Sequence]) -> None:
         for sequence in sequences:
-            self._scheduler.add(sequence)
+            self._loop.scheduler.add(sequence)
 
     def abort(self, sequences: Items[Sequence]) -> None:
         for sequence in sequences:
             if not sequence.finished:
-                self._scheduler.remove(sequence)
+                self._loop.scheduler.remove(sequence)
 
     @property
     def busy(self) -> bool:
@@ -173,5 +168,3 @@ class Engine:
             # The second prompt diverges from the first inside a block, so that the block copy runs too.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
                 self.generate([prompt], params)
-        self.reset()
-        self._scheduler.totals = EngineStats()

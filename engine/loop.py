@@ -8,17 +8,17 @@ from trueodds.engine.scheduling.sequence import Emitted
 class StepLoop:
     def __init__(self, scheduler: Scheduler, runner: Runner, *, overlap: bool) -> None:
         """With `overlap`, step N + 1 is launched before step N is read, unless a row needs its token on the host."""
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._runner = runner
         self._overlap = overlap
         self._in_flight: Launch | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting or self._in_flight)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def step(self) -> Emitted:
-        schedule = self._scheduler.schedule()
+        schedule = self.scheduler.schedule()
         launch = self._runner.launch(schedule)
         emitted = self._finish(self._in_flight) if self._in_flight else []
         if self._overlap and schedule.chunks and not any(it.sequence.steering.needs_tokens for it in schedule.draws):
@@ -29,14 +29,14 @@ class StepLoop:
 
     def reset(self) -> None:
         self._in_flight = None
-        self._scheduler.reset()
+        self.scheduler.reset()
 
     def _finish(self, launch: Launch) -> Emitted:
         scored, drawn = self._runner.collect(launch)
-        emitted = self._scheduler.accept_scores(launch.schedule, scored)
+        emitted = self.scheduler.accept_scores(launch.schedule, scored)
         while drawn:  # Once more for each drafted token that comes true.
-            events, further = self._scheduler.accept_tokens(drawn)
+            events, further = self.scheduler.accept_tokens(drawn)
             emitted += events
             drawn = launch.draw(further)()
-        self._scheduler.commit(launch.schedule)
+        self.scheduler.commit(launch.schedule)
         return emitted

@@ -16,7 +16,7 @@ from trueodds.engine.scheduling.scheduler import MAX_CACHED_ALTERNATIVES
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 
 MIB, GIB = 2**20, 2**30
-# Beside the padding block, a sequence that runs alone needs one to fork into.
+# The padding block, and one for the longest sequence to fork into.
 _SPARE_BLOCKS = RESERVED_BLOCKS + 1
 # On the host, for each cached token: ids and values of the alternatives, and the objects around them.
 _SCORE_BYTES = 8 * MAX_CACHED_ALTERNATIVES + 512

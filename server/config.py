@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from trueodds.sampling.errors import InvalidRequest
-from trueodds.sampling.params import LogprobsMode
+from trueodds.engine import InvalidRequest, LogprobsMode
 
 
 def flag_of(setting: str) -> str:

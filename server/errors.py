@@ -1,10 +1,10 @@
 """Every failure, in OpenAI's error shape."""
 
+import difflib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from trueodds.engine.errors import EngineStopped, Overloaded
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import EngineStopped, InvalidRequest, Overloaded
 from trueodds.server.encoding import Json
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,10 @@ def stream_error(error: Exception) -> Json:
     if not isinstance(error, REFUSALS):
         logger.error("A stream failed.", exc_info=error)
     return as_api_error(error).body()
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8))
 
 
 def _printable(text: str) -> str:

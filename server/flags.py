@@ -12,9 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 from pydantic import ByteSize, Field, TypeAdapter
 
+from trueodds.engine import LogprobsMode, StartupError
 from trueodds.engine.config import Device, DType, EngineConfig, Quantization
-from trueodds.engine.errors import StartupError
-from trueodds.sampling.params import LogprobsMode
 from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.text.dates import parse_date
 
@@ -23,7 +22,7 @@ Config = TypeVar("Config")
 
 class _Size(ByteSize):
     byte_sizes = ByteSize.byte_sizes | {f"{unit}i": ByteSize.byte_sizes[f"{unit}ib"] for unit in "kmgt"}  # Kubernetes'.
-    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"  # Or "1,5GB" would pass for one byte.
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"  # Otherwise "1,5GB" would pass for one byte.
 
 
 def _size(text: str) -> int:
@@ -56,6 +55,7 @@ _network = _panel("Network and access")
 _operation = _panel("Operation")
 _limit = _panel("Limits")
 _cluster = _panel("Cluster")
+_MODEL = typer.Argument(help="A Hugging Face name, or a folder.", metavar="MODEL", envvar="TRUEODDS_MODEL")
 _COUNT = {"min": 1, "metavar": "N"}
 _SECONDS = {"min": 0.001, "max": 86_400, "metavar": "SECONDS"}
 _FILE = {"exists": True, "dir_okay": False, "metavar": "FILE"}
@@ -65,12 +65,7 @@ _FILE = {"exists": True, "dir_okay": False, "metavar": "FILE"}
 class ServeFlags:
     """Serve a model over OpenAI's API."""
 
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="A Hugging Face name, or a folder.", metavar="MODEL", envvar="TRUEODDS_MODEL", show_envvar=False
-        ),
-    ]
+    model: Annotated[str, _MODEL]
 
     revision: Annotated[str | None, _model("The branch, tag or commit to load.", metavar="REF")] = None
     served_model_name: Annotated[str | None, _model("The model's name in the API. Default: MODEL.", metavar="NAME")] = (

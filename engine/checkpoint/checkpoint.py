@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer
@@ -30,7 +29,7 @@ class Checkpoint:
     trust_remote_code: bool
 
     @classmethod
-    def open(cls, model: str, *, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
+    def open(cls, model: str, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
         """Takes a folder or a hub name, and downloads what is missing."""
         folder = find_folder(
             model, revision, with_code=trust_remote_code, vet=lambda found: read_config(found, trust_remote_code)
@@ -64,13 +63,5 @@ class Checkpoint:
 
     @property
     def default_positions(self) -> int:
-        """The longest context that costs the model no speed: past LongRoPE's switch it runs unbatched."""
+        """The context unless one is asked for. It ends at LongRoPE's switch, past which the model runs unbatched."""
         return min(self.max_positions, rope_switch(self.text_config) or self.max_positions)
-
-    @property
-    def weight_dtype(self) -> torch.dtype:
-        return self.weights.dtype
-
-    @property
-    def parameter_count(self) -> int:
-        return self.weights.parameter_count

@@ -19,10 +19,10 @@ def one_line(error: BaseException) -> str:
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Turns whatever a library raises over a user's files into one line. They raise many types, bare ones too."""
+    """Turns whatever a library raises over a user's files into one line. Its type may be plain Exception."""
     try:
         yield
-    except (StartupError, MemoryError, torch.OutOfMemoryError):  # The engine has its own line for memory.
+    except (StartupError, MemoryError, torch.OutOfMemoryError):  # The engine explains these itself.
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):

@@ -29,7 +29,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Callable[[Path], object]) -> Path:
-    """A cached model is served as it is, with no call to the hub. `vet` may refuse one before its weights come."""
+    """A cached model is served as it is, with no call to the hub. `vet` is called before weights are fetched."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path

@@ -49,7 +49,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
 
 
 def stated_eos_ids(folder: Path) -> frozenset[int]:
-    """From the first place that states any. A config class's default is no part of the model, and does not count."""
+    """From the first place that states any. A config class's default does not count."""
     for file in (folder / "generation_config.json", folder / "config.json"):
         fields = read_object(file)
         for part in (fields, fields.get("text_config") or {}):

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template, held to the checkpoint's own files."""
+"""A checkpoint's tokenizer and chat template, checked against its tokenizer.json."""
 
 import logging
 from pathlib import Path

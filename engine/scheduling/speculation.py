@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens from its own past. A guess changes how fast tokens come, never which."""
+"""Guesses a sequence's next tokens from its earlier ones. A guess changes how fast tokens come, never which."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Lookup:
     def __init__(self) -> None:
         self._text = ""  # One character a token, so that str.rfind does the search.
         self._hit_rates = dict(_PRIORS)
-        self._guesses: list[tuple[int, int]] = []  # The last ones, each with its match length, whether drafted or not.
+        self._guesses: list[tuple[int, int]] = []  # The latest, drafted or not, each with its match length.
 
     def guess(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
         """Next tokens, each with the chance that it and all before it are right."""
@@ -42,7 +42,7 @@ class Lookup:
         for length in _PRIORS:
             found = self._text.rfind(self._text[-length:], 0, -1)
             if found >= 0:
-                # A match near the end is a loop, and goes round again.
+                # A match near the end means that the text is looping, so the guess repeats the loop.
                 run = tokens[found + length : found + length + MAX_DRAFT]
                 return [(run[at % len(run)], _bucket(length + at)) for at in range(MAX_DRAFT)]
         return []

@@ -114,7 +114,7 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
         _find_blocks(pages, pages.rows[token], head, start, end, blocks, _SEGMENT_BLOCKS)
         if start + _SEGMENT < end:
             _find_blocks(pages, pages.rows[token], head, start + _SEGMENT, end, ahead, _TILE_BLOCKS)
-        else:  # The next task's, most likely.
+        else:  # Probably what the next task will read.
             other, other_head = (task + count) % tokens, (task + count) // tokens % pages.kv_heads
             _find_blocks(pages, pages.rows[other], other_head, 0, pages.positions[other] + 1, ahead, _TILE_BLOCKS)
         _score_segment(scratch, rows, tasks.stride, width, blocks, first, last)
@@ -217,7 +217,7 @@ def _bound(call: AttendCall, own: Pointer, first: int, last: int, low: int, high
 
 @inline
 def _weigh(call: AttendCall, own: Pointer, first: int, last: int) -> None:
-    """Turns a row's scores into weights. Apart from `_bound`, so that rows do not wait for each other."""
+    """Turns a row's scores into weights. Separate from `_bound`, so that rows do not wait for each other."""
     highest, sums = own[_HIGHEST], load(own, _WEIGHT)
     for key in range(first, last, LANES):
         weights = exp(load(own, key) - highest)

@@ -1,4 +1,4 @@
-"""Calls of compiled operations, written down as words so that a whole step runs without Python.
+"""Calls of compiled operations, encoded as words so that a whole step runs without Python.
 
 An operation is a C function `int64 run(arguments, tokens, team)` that returns 0 unless an index was out of range. Its
 arguments are a NamedTuple. A field annotated `Floats`, `Integers` or `Bytes` is given a tensor, an array or None, and

@@ -1,4 +1,4 @@
-"""Writing LLVM IR from Python, for what Numba has no words for."""
+"""Writing LLVM IR from Python, for what Numba cannot express."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence

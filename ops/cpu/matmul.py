@@ -33,7 +33,7 @@ class MatmulCall(NamedTuple):
     scratch: Floats  # For each thread: which group it holds, then from _BANDS on [bands][chunks][height][CHUNK].
     threads: int
     scratch_width: int
-    group_bands: int  # The most.
+    group_bands: int  # The most bands in a group.
     soft_cap: float  # 0 for none.
     norm: NormFields
     weight: PackedWeight

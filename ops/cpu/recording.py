@@ -34,7 +34,7 @@ class Recording:
         self._constants: list[Tensor] = []
 
     def empty(self, rows: int, width: int) -> Tensor:
-        """A buffer that the pass has let go of serves again, so that all layers work in the same few."""
+        """Reuses a buffer that the pass no longer references, so that all layers share a few."""
         spare = [
             index
             for index, (buffer, lent) in enumerate(self._buffers)

@@ -252,7 +252,7 @@ def store(typing: Any, memory: Any, index: Any, vector: Any) -> Definition:
 
 
 def _masked(builder: Any, verb: str, pointer: Any, count: Any, vector: Any) -> Any:
-    """A masked load or store of the first `count` lanes. Whole vectors go round it, since it is slow on some CPUs."""
+    """A masked load or store of the first `count` lanes. Whole vectors bypass it, since it is slow on some CPUs."""
     result = cgutils.alloca_once_value(builder, vector)
     with builder.if_else(builder.icmp_signed(">=", count, emit.I64(LANES)), likely=True) as (whole, part):
         with whole:

@@ -105,7 +105,7 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
     panel_bytes = builder.mul(chunks, I64(layout.chunk_bytes))
     steps = max(1, CACHE_LINE // layout.step_bytes)  # In one round of the loop.
     round_bytes = steps * layout.step_bytes
-    # Weights that are read once go round the caches, and leave Python's memory in them. On Intel that is slower.
+    # Weights that are read once bypass the caches, which keeps Python's memory cached. On Intel that is slower.
     locality = 0 if once and IS_AMD else 3
     sums = _Sums(builder, rows, 2 * panels, target, 4 * panels * PANEL)
     sums.store()

@@ -197,7 +197,7 @@ def run_job(team: int, count: int, task: int, arguments: int) -> None:
 
 @jit
 def _serve(words: NDArray[np.int64], thread: int) -> None:
-    """The life of a thread. Thread 0, the caller's, returns at once, and -1 ends all the others."""
+    """A worker thread's main loop. Thread 0, the caller's, returns at once, and -1 ends all the others."""
     state = at(words, 0)
     if thread < 0:
         _store(at(state, _CLOSED), 1)

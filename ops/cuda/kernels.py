@@ -17,7 +17,7 @@ from trueodds.ops.cuda.rotary import rotate_and_store
 from trueodds.ops.protocol import Attention, Forward, Matrix, Norm
 from trueodds.ops.reference import DenseWeight, pack_dense
 
-# Off a card, contexts are split as for one so small that the interpreter has few programs to run.
+# Without a card, work is split as for a tiny one, so that the interpreter has few programs to run.
 _INTERPRETED_PROCESSORS = 2
 
 

@@ -15,7 +15,7 @@ class Scale(NamedTuple):
     """How a logprobs mode turns a view's values into what it reports."""
 
     least: tl.tensor  # Keys below it are reported as -inf.
-    peak: tl.tensor  # Apart from `log_mass`, whose low bits a large peak would swallow.
+    peak: tl.tensor  # Separate from `log_mass`, whose low bits a large peak would swallow.
     log_mass: tl.tensor
 
 

@@ -80,7 +80,7 @@ def survey(
 
 @triton.jit
 def is_unfiltered_draw(view: View) -> tl.tensor:
-    """Such a draw is held in the survey itself, tile by tile."""
+    """Such a draw is made in the survey itself, tile by tile."""
     draws = view.row != NONE
     min_p = tl.load(view.settings + MIN_P, draws, 0).to(tl.float32, bitcast=True)
     top_p = tl.load(view.settings + TOP_P, draws, 0).to(tl.float32, bitcast=True)

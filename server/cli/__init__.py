@@ -1,6 +1,5 @@
 """The `trueodds` command. Its imports are light, so that --help is quick."""
 
-import difflib
 import logging
 import os
 import sys
@@ -12,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
+from trueodds.server.errors import did_you_mean
 from trueodds.server.flags import ClusterFlags, ServeFlags
 from trueodds.server.logs import configure_logging
 
@@ -26,8 +26,7 @@ def check_environment(environment: Mapping[str, str]) -> None:
     known = [f"TRUEODDS_{flag.name.upper()}" for flag in fields(ClusterFlags)]
     for name in environment:
         if name.startswith("TRUEODDS_") and name not in known:
-            hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8))
-            logger.warning("%s is no setting of trueodds, and is ignored.%s", name, hint)
+            logger.warning("%s is no setting of trueodds, and is ignored.%s", name, did_you_mean(name, known))
 
 
 def _run(flags: ServeFlags, **_: object) -> None:

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
 from trueodds.engine.host import free_memory, usable_cores
 from trueodds.server.cli.console import announce, on_stop_signal, warn_if_exposed
 from trueodds.server.flags import ClusterFlags

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-# Requests that agree this far are taken to agree further. A shorter prefix is cheap to compute on every replica.
+# Requests with a common prefix this long share a replica. A shorter prefix is cheap to compute on every replica.
 PREFIX_IDS = 256
 PREFIX_CHARACTERS = 1024
 # Parsing a larger body would stall every stream that passes the ingress.
@@ -15,7 +15,7 @@ _RESPONSE_KEY = re.compile(rb"_([0-9a-f]{32})")
 
 
 def response_ids_in(text: bytes) -> set[str]:
-    """Perhaps more than a request names, which costs only a look."""
+    """Whatever looks like a response's id. A false match costs only a lookup."""
     return {f"resp_{key.decode()}" for key in _RESPONSE_KEY.findall(text)}
 
 

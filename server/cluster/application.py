@@ -7,7 +7,7 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
 from trueodds.server.cluster.arguments import flags_from
 from trueodds.server.cluster.ingress import Ingress
 from trueodds.server.cluster.replica import Replica

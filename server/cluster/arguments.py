@@ -1,13 +1,13 @@
 """The `args` of a Ray Serve config file, read exactly as the command line that they stand for."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, get_type_hints
 
 import typer
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
 from trueodds.server.config import flag_of
+from trueodds.server.errors import did_you_mean
 from trueodds.server.flags import ClusterFlags
 
 _TYPES = get_type_hints(ClusterFlags)
@@ -26,8 +26,7 @@ def flags_from(args: Mapping[str, Any]) -> ClusterFlags:
 
 def _words(name: str, value: Any) -> Iterator[str]:
     if name not in _TYPES:
-        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, _TYPES, 1, 0.8))
-        raise StartupError(f"There is no setting {name!r}.{hint}")
+        raise StartupError(f"There is no setting {name!r}.{did_you_mean(name, _TYPES)}")
     if _TYPES[name] is bool:
         if not isinstance(value, bool):
             raise StartupError(f"{name} must be true or false, without quotes.")

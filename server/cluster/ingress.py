@@ -1,4 +1,4 @@
-"""The cluster's front: it guards each request, and relays it to the replica that its prefix points to."""
+"""The cluster's entry: it guards each request, and relays it to the replica that its prefix points to."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trueodds.engine.errors import Overloaded
+from trueodds.engine import Overloaded
 from trueodds.server.cluster.affinity import affinity_key, response_ids_in
 from trueodds.server.errors import ApiError, as_api_error
 from trueodds.server.flags import ClusterFlags
@@ -62,7 +62,7 @@ class Ingress:
 
     async def _check_health(self) -> None:
         """Goes by Ray's own health checks: asking the replicas would wait for the slowest."""
-        # Anyone may ask, so Ray's controller hears of it only once in a while.
+        # /health needs no key, so the answer is cached to protect Ray's controller.
         if self._status is None or (self._status.done() and time.monotonic() > self._status_expiry):
             self._status = asyncio.create_task(asyncio.to_thread(serve.status))
             self._status_expiry = time.monotonic() + _STATUS_SECONDS

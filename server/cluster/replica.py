@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
-from trueodds.engine.errors import EngineStopped
+from trueodds.engine import EngineStopped
 from trueodds.server.encoding import Json
 from trueodds.server.errors import ApiError
 from trueodds.server.flags import ClusterFlags
@@ -56,7 +56,7 @@ class Replica:
         return families
 
     async def lend(self, tenant: str, response_ids: Iterable[str], *, forget: bool = False) -> dict[str, Stored]:
-        """Those of the stored responses that are here."""
+        """The named responses that this replica has stored, for another to read."""
         found = {}
         for response_id in response_ids:
             with contextlib.suppress(ApiError):

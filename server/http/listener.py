@@ -11,7 +11,7 @@ import uvicorn
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http.connection import BoundedHttp
 

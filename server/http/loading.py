@@ -1,4 +1,4 @@
-"""From flags to a loaded application. Only then is torch imported, so that a mistake in the flags is told at once."""
+"""From flags to a loaded application. torch is imported late, so that a mistake in the flags is reported at once."""
 
 import atexit
 import gc
@@ -6,7 +6,7 @@ import logging
 
 from fastapi import FastAPI
 
-from trueodds.engine.errors import StartupError
+from trueodds.engine import StartupError
 from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http import playground
@@ -26,7 +26,7 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     from trueodds.server.pipeline.processors import ProcessorRegistry
 
     gc.freeze()
-    atexit.register(gc.unfreeze)  # Or Triton's bindings report what is still frozen as leaks.
+    atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report what is still frozen as leaks.
     gc.enable()
 
     try:

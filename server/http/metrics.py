@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
 from fastapi import APIRouter, Response
@@ -10,31 +11,29 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
-from trueodds.engine.events import EngineStats
+from trueodds.engine import EngineStats
 
 # 1, 2.5, 5 and 7.5 in each decade, from 1 ms to 750 s.
 _BUCKETS = [round(step * 10.0**decade, 4) for decade in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 
-_GAUGES: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
-    "vllm:num_requests_running": ("Sequences that hold a row.", lambda stats: stats.running),
-    "vllm:num_requests_waiting": ("Sequences in the queue.", lambda stats: stats.waiting),
-    "vllm:kv_cache_usage_perc": (
-        "The share of KV blocks that are held, from 0 to 1.",
-        lambda stats: stats.blocks_held / max(stats.blocks_total, 1),
-    ),
-    "trueodds:kv_blocks_held": ("KV blocks that running sequences hold.", lambda stats: stats.blocks_held),
-    "trueodds:kv_blocks": ("KV blocks in the pool.", lambda stats: stats.blocks_total),
+# Each with its description, and its name among the engine's statistics.
+_GAUGES = {
+    "vllm:num_requests_running": ("Sequences that hold a row.", "running"),
+    "vllm:num_requests_waiting": ("Sequences in the queue.", "waiting"),
+    "vllm:kv_cache_usage_perc": ("The share of KV blocks that are held, from 0 to 1.", "kv_usage"),
+    "trueodds:kv_blocks_held": ("KV blocks that running sequences hold.", "blocks_held"),
+    "trueodds:kv_blocks": ("KV blocks in the pool.", "blocks_total"),
 }
-_COUNTERS: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
-    "vllm:prompt_tokens": ("Prompt tokens, cached ones included.", lambda stats: stats.prompt_tokens),
-    "vllm:generation_tokens": ("Generated tokens.", lambda stats: stats.generation_tokens),
-    "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", lambda stats: stats.prompt_tokens),
-    "vllm:prefix_cache_hits": ("Prompt tokens found in the prefix cache.", lambda stats: stats.cached_prompt_tokens),
-    "vllm:num_preemptions": ("Sequences that gave up their KV blocks.", lambda stats: stats.preemptions),
-    "vllm:spec_decode_num_draft_tokens": ("Drafted tokens.", lambda stats: stats.drafted_tokens),
-    "vllm:spec_decode_num_accepted_tokens": ("Drafted tokens that were drawn.", lambda stats: stats.accepted_tokens),
-    "trueodds:steps": ("Engine steps.", lambda stats: stats.steps),
-    "trueodds:computed_tokens": ("Tokens that went through the model.", lambda stats: stats.computed_tokens),
+_COUNTERS = {
+    "vllm:prompt_tokens": ("Prompt tokens, cached ones included.", "prompt_tokens"),
+    "vllm:generation_tokens": ("Generated tokens.", "generation_tokens"),
+    "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", "prompt_tokens"),
+    "vllm:prefix_cache_hits": ("Prompt tokens found in the prefix cache.", "cached_prompt_tokens"),
+    "vllm:num_preemptions": ("Sequences that gave up their KV blocks.", "preemptions"),
+    "vllm:spec_decode_num_draft_tokens": ("Drafted tokens.", "drafted_tokens"),
+    "vllm:spec_decode_num_accepted_tokens": ("Drafted tokens that were drawn.", "accepted_tokens"),
+    "trueodds:steps": ("Engine steps.", "steps"),
+    "trueodds:computed_tokens": ("Tokens that went through the model.", "computed_tokens"),
 }
 
 
@@ -100,15 +99,16 @@ def exposition(collector: Collector) -> Response:
     return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
+@dataclass(frozen=True)
 class _EngineCollector(Collector):
-    def __init__(self, model_name: str, read_stats: Callable[[], EngineStats]) -> None:
-        self._model_name = model_name
-        self._read_stats = read_stats
+    model_name: str
+    read_stats: Callable[[], EngineStats]
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._read_stats()
+        stats = asdict(self.read_stats())
+        stats["kv_usage"] = stats["blocks_held"] / max(stats["blocks_total"], 1)
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, (description, read) in table.items():
+            for name, (description, attribute) in table.items():
                 family = kind(name, description, labels=["model_name"])
-                family.add_metric([self._model_name], read(stats))
+                family.add_metric([self.model_name], stats[attribute])
                 yield family

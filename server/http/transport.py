@@ -46,12 +46,10 @@ async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
 class JsonReply(Response):
     """`value` may hold `sliced` parts. A short reply has a Content-Length, and a long one is sent as it is encoded."""
 
-    media_type = "application/json"
+    media_type, status_code, background = "application/json", 200, None
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.status_code = 200
-        self.background = None
         self.init_headers()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,12 +64,10 @@ class JsonReply(Response):
 
 
 class EventStream(Response):
-    media_type = "text/event-stream"
+    media_type, status_code, background = "text/event-stream", 200, None
 
     def __init__(self, stream: Stream) -> None:
         self._batches, self._close, self._named = stream
-        self.status_code = 200
-        self.background = None
         # The second header keeps nginx from holding events back.
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 

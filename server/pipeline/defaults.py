@@ -4,8 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from trueodds.engine.errors import StartupError
-from trueodds.sampling.params import SamplingParams
+from trueodds.engine import SamplingParams, StartupError
 from trueodds.server.encoding import Json
 
 logger = logging.getLogger(__name__)

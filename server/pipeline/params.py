@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.sampling.params import Grammar, SamplingParams
 from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.encoding import Json

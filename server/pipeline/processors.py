@@ -15,8 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trueodds.engine.errors import StartupError
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest, StartupError
 from trueodds.sampling.params import ProcessorFactory
 from trueodds.sampling.processors.chain import ProcessorChain, supplied_to
 from trueodds.sampling.processors.dry import Dry

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from trueodds.engine import TokenLogprobs
 from trueodds.engine.events import FinishReason, TokenEvent
-from trueodds.sampling.results import TokenLogprobs
 from trueodds.server.text.decoder import Decoder, StopStrings
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -51,7 +51,7 @@ class TextRules:
 
 
 class Transcript:
-    """Text that may begin a character or a stop string is held back, with the tokens after its first character."""
+    """Detokenizes one choice. An unfinished character or a possible stop string is held back, with its later tokens."""
 
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self.generated = 0
@@ -65,7 +65,7 @@ class Transcript:
         self._held_tokens: deque[TokenRecord] = deque()
 
     def add(self, event: TokenEvent) -> Piece | None:
-        """None if everything is held back. The piece may finish a choice that the engine has not."""
+        """None if everything is held back. At a stop string the piece ends the choice, while the engine runs on."""
         rules, finish_reason = self._rules, event.finish_reason
         text = self._held_text + self._take(event) + (self._decoder.flush() if finish_reason else "")
         stop_reason: str | int | None = None

@@ -15,7 +15,7 @@ _MAY_NEED_OTHER_KEYS = {"additionalProperties", "minProperties", "const", "enum"
 
 
 class _Combined(Exception):
-    """Two schemas judge one value, so neither lists all its keys."""
+    """Several schemas apply to one value, so none of them lists all its keys."""
 
 
 def closed(schema: Json) -> Json:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.structured.formats import CALL_FORMATS, HERMES, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 from trueodds.server.text.prompts import Conversation, Prompts

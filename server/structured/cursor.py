@@ -10,7 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-# Is given the start and the end of a span of the text as soon as that span is certain.
+# Called with the start and end of each span of the text, as soon as that span is certain.
 Sink = Callable[[int, int], None]
 
 _SPACE = re.compile(r"\s*")
@@ -79,7 +79,7 @@ class Cursor:
             begun = next(size for size in range(len(marker) - 1, -1, -1) if self.text.endswith(marker[:size], self.at))
             self._advance_to_space_before(len(self.text) - begun, sink)
             if not (yield from self._more()):
-                # One character is no sign of a marker. More, cut short, is markup.
+                # A marker that a limit cut short is dropped. Its first character alone stays text.
                 self._advance(len(self.text), discard if self.cut and begun > 1 else sink)
                 return False
         self._advance_to_space_before(found, sink)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from cachetools import LRUCache
 from tokenizers import Tokenizer
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.sampling.grammar import CompiledGrammar, GrammarCompiler
 from trueodds.server.config import Limits
 from trueodds.server.structured.trial import STACK_BYTES, Refused, TooSlow, Trial

@@ -12,7 +12,7 @@ from trueodds.server.structured.shape import ReplyShape
 PartKind = Literal["reasoning", "content", "call", "arguments"]
 
 _NEWLINES = re.compile(r"\n*")
-_THOUGHT_LEADS = ("", " ", "\n", "\n\n")  # Not any whitespace: a reply of nothing else must stream too.
+_THOUGHT_LEADS = ("", " ", "\n", "\n\n")  # Few, so that a reply of only whitespace is not held back.
 _NAME = re.compile(r"[\w.:-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Models mix the two up.
 
@@ -91,7 +91,7 @@ class ReplyParser:
         if (yield from cursor.until(thought.closer, think)):
             yield from cursor.take_spaced(thought.closer)
         self.thought_end = cursor.at
-        # The blank line after a thought, and no more: an answer's grammar may ask for whitespace of its own.
+        # Skips only the blank line after a thought: an answer's grammar may ask for whitespace of its own.
         yield from cursor.take("\n")
         yield from cursor.take("\n")
 

@@ -45,7 +45,7 @@ class Trial:
         if self._child is None or self._child.poll() is not None:
             self.close()
             command = [sys.executable, "-P", __file__, str(self._seconds)]
-            # A session of its own keeps Ctrl-C from it. It ends when its input closes.
+            # In its own session it does not get Ctrl-C. It ends when its input closes.
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )

@@ -6,7 +6,7 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 
 # A tokenizer needs some 200 bytes a character while it works.
 PART_LENGTH = 2**16

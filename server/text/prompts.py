@@ -13,8 +13,7 @@ from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from trueodds.engine.errors import StartupError
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest, StartupError
 from trueodds.server.encoding import Json
 from trueodds.server.text.dates import STRFTIME_MACRO, parse_date, strftime_codes
 from trueodds.server.text.encoder import encode

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.text.encoder import encode
 
 _ID_DIGITS = 7
@@ -31,7 +31,7 @@ class SpecialTokens:
         spelling = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._spelling = re.compile(spelling)
         self._spelling_or_placeholder = re.compile(rf"{spelling}|{self._placeholder}([0-9]{{{_ID_DIGITS}}})")
-        # However a spelling is cut in two, one part has two characters. Plain words are left out: they may be keys.
+        # The starts and ends of spellings, from two characters up. Plain words are left out, since they may be keys.
         self._cuts = range(2, max(map(len, self._ids), default=0))
         cuts = [(text, cut) for text in self._ids for cut in range(2, len(text))]
         self._heads = {text[:cut] for text, cut in cuts if not text[:cut].isalnum()}
@@ -57,7 +57,7 @@ class SpecialTokens:
         return [real_ids.get(token_id, token_id) for token_id in token_ids]
 
     def _fenced(self, text: str) -> str:
-        """Keeps a part of a spelling at either edge of `text` from joining what the template puts beside it."""
+        """Fences off a partial spelling at an edge of `text`, which the template's own text might complete."""
         core, fence = text.strip(), self._placeholder_of(_FENCE_ID)
         before = fence if any(core[:cut] in self._tails for cut in self._cuts) else ""
         after = fence if any(core[-cut:] in self._heads for cut in self._cuts) else ""

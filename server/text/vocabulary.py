@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.text.decoder import Decoder
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")

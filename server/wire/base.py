@@ -1,8 +1,6 @@
 """What all request bodies have in common."""
 
-from collections.abc import Mapping
-from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,7 +14,6 @@ from pydantic import (
     model_validator,
 )
 
-from trueodds.server.wire.foreign import Translation
 from trueodds.server.wire.reading import Names, Reading
 
 
@@ -28,9 +25,6 @@ def _ids_in_place(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
     """pydantic would copy millions of ids in one call, and hold the GIL for all of it."""
     return value if isinstance(value, list) and all(type(item) is int for item in value) else handler(value)
 
-
-# Known fields that would change the output and are not honoured, each with the values that change nothing.
-Unsupported = dict[str, tuple[object, ...]]
 
 Item = TypeVar("Item")
 # Without fail_fast, a list of a million wrong items would make a million errors.
@@ -51,27 +45,16 @@ def one_of(forms: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-class WireModel(BaseModel):
+class WireModel(BaseModel, Names):
     """`null` means absent, and no type passes for another: `true` is not 1. A field's docstring goes to /docs."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-    unsupported: ClassVar[Unsupported] = {}
-    # Known fields that have no bearing on the output.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    # Other servers' fields, and the objects in which they send more.
-    foreign: ClassVar[Mapping[str, Translation]] = {}
-    wrappers: ClassVar[tuple[str, ...]] = ()
-    # Chat's names, into which those are translated, where this body has others.
-    renamed: ClassVar[Mapping[str, str]] = {}
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls.own = frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, body: Any, info: ValidationInfo) -> Any:
-        return (info.context or Reading()).sift(body, _names_of(cls)) if isinstance(body, dict) else body
-
-
-@cache
-def _names_of(model: type[WireModel]) -> Names:
-    own = frozenset(field.alias or name for name, field in model.model_fields.items())
-    return Names(own, model.unsupported, model.ignored, model.foreign, model.wrappers, model.renamed)
+        return (info.context or Reading()).sift(body, cls) if isinstance(body, dict) else body

@@ -5,7 +5,6 @@ from typing import ClassVar
 from pydantic import ConfigDict
 from pydantic.config import JsonDict
 
-from trueodds.server.wire.base import Unsupported
 from trueodds.server.wire.messages import ConversationFields
 from trueodds.server.wire.sampling import ChoiceFields
 from trueodds.server.wire.structured import ToolFields
@@ -16,7 +15,7 @@ _EXAMPLE: JsonDict = {"messages": [{"role": "user", "content": "Name a colour."}
 class ChatRequest(ChoiceFields, ConversationFields, ToolFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    unsupported: ClassVar[Unsupported] = ChoiceFields.unsupported | {
+    unsupported: ClassVar = ChoiceFields.unsupported | {
         "audio": (),
         "modalities": (["text"], []),
         "functions": ([],),

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Self, cast
 from pydantic import ConfigDict, model_validator
 from pydantic.config import JsonDict
 
-from trueodds.sampling.errors import InvalidRequest
-from trueodds.server.wire.base import Items, TokenIds, Unsupported, one_of
+from trueodds.engine import InvalidRequest
+from trueodds.server.wire.base import Items, TokenIds, one_of
 from trueodds.server.wire.sampling import ChoiceFields
 from trueodds.server.wire.structured import AnswerFields
 
@@ -17,7 +17,7 @@ _FORMS = "a string, a list of strings, a list of token ids, or a list of such li
 class CompletionRequest(ChoiceFields, AnswerFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    unsupported: ClassVar[Unsupported] = ChoiceFields.unsupported | {
+    unsupported: ClassVar = ChoiceFields.unsupported | {
         "suffix": ("",),
         "tools": ([],),
     }

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, WireModel, one_of
 from trueodds.server.wire.items import CallItem, MessageItem, ResultItem, Text, as_items

@@ -54,7 +54,7 @@ def _refused(advice: str, *neutral: object, unless: Callable[[Any, Body], bool] 
 
 
 def _setting(value: Any, body: Body) -> Body:
-    """Of a sampler that another field turns on. That field's translation reads it, or refuses the sampler."""
+    """For a setting of a sampler that another field turns on. That field's translation reads it."""
     return {}
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
-from trueodds.server.wire.base import Items, Unsupported, WireModel
+from trueodds.server.wire.base import Items, WireModel
 from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 
 
@@ -58,7 +58,7 @@ class ToolCall(WireModel):
 
 
 class Message(WireModel):
-    unsupported: ClassVar[Unsupported] = {"audio": (), "function_call": ()}
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
     ignored = frozenset({"annotations", "parsed"})
     foreign = FOREIGN_MESSAGE_FIELDS
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.wire.reading import Reading
 
 Model = TypeVar("Model", bound=BaseModel)

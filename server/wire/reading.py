@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.wire.foreign import Default, Translation, Unhonoured
 
@@ -21,27 +21,27 @@ _FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _logged_fields: set[str] = set()
 
 
-@dataclass(frozen=True)
 class Names:
-    """What one kind of object in a body may hold. `WireModel` describes each."""
+    """What one kind of object in a body may hold."""
 
-    own: Collection[str]
-    unsupported: Mapping[str, tuple[object, ...]]
-    ignored: Collection[str]
-    foreign: Mapping[str, Translation]
-    wrappers: Collection[str]
-    renamed: Mapping[str, str]
+    own: ClassVar[frozenset[str]] = frozenset()
+    # Known fields that would change the output and are not honoured, each with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    ignored: ClassVar[frozenset[str]] = frozenset()  # Known fields that have no bearing on the output.
+    foreign: ClassVar[Mapping[str, Translation]] = {}  # Other servers' fields.
+    wrappers: ClassVar[tuple[str, ...]] = ()  # The objects in which those servers send more fields.
+    renamed: ClassVar[Mapping[str, str]] = {}  # Translations use chat's names. These are this body's for them.
 
 
 @dataclass
 class Reading:
-    """One request's, as pydantic's context."""
+    """What was ignored or translated in one request. It is pydantic's validation context."""
 
     ignore_foreign: bool = False
     ignored: dict[str, Collection[str]] = field(default_factory=dict)  # Each with the fields that it could have meant.
     spellings: dict[str, str] = field(default_factory=dict)  # By our name, the foreign one that the client used.
 
-    def sift(self, given: Mapping[str, Any], names: Names) -> Json:
+    def sift(self, given: Mapping[str, Any], names: type[Names]) -> Json:
         """The fields that are ours, under our names. Raises InvalidRequest."""
         body = {name: value for name, value in given.items() if value is not None}
         if names.foreign:
@@ -69,7 +69,7 @@ class Reading:
                 hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1, 0.75))
                 logger.warning("Ignoring the unknown request field %r.%s", name, hint)
 
-    def _unwrap(self, body: Json, names: Names) -> None:
+    def _unwrap(self, body: Json, names: type[Names]) -> None:
         while wrapper := next((name for name in names.wrappers if name in body), None):
             members = body.pop(wrapper)
             with self._refusing(wrapper):
@@ -79,7 +79,7 @@ class Reading:
                     with self._refusing(name):
                         body |= _joined(body, {} if value is None else {name: value})
 
-    def _translate(self, body: Json, names: Names) -> None:
+    def _translate(self, body: Json, names: type[Names]) -> None:
         # Sorted, so that the order of a body's keys does not decide that of its processors.
         foreign = sorted(name for name in body.keys() & names.foreign.keys() if name not in names.own)
         sent = dict(body)

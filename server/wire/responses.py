@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.config import JsonDict
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.structured.demand import ToolMode
 from trueodds.server.wire.base import Integer, Items, WireModel, one_of

@@ -5,10 +5,9 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from trueodds.sampling.errors import InvalidRequest
-from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode
+from trueodds.engine import ALL_LOGPROBS, InvalidRequest, LogprobsMode
 from trueodds.server.encoding import Json
-from trueodds.server.wire.base import Integer, Items, TokenIds, Unsupported, WireModel, one_of
+from trueodds.server.wire.base import Integer, Items, TokenIds, WireModel, one_of
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 
 _DECIMAL_ID = re.compile(r"0|[1-9][0-9]{0,9}")
@@ -43,7 +42,7 @@ Logprobs = Annotated[bool | Integer, one_of("true, false or an integer"), AfterV
 
 class ProcessorChoice(WireModel):
     # vLLM's way to name code, which a request cannot do here.
-    unsupported: ClassVar[Unsupported] = {"qualname": (), "kwargs": ({},)}
+    unsupported: ClassVar = {"qualname": (), "kwargs": ({},)}
 
     name: str
     """One of those that `GET /v1/logits_processors` lists."""
@@ -62,7 +61,7 @@ class StreamOptions(WireModel):
 class SamplingFields(WireModel):
     """How one choice is drawn, and where it ends."""
 
-    unsupported: ClassVar[Unsupported] = {
+    unsupported: ClassVar = {
         "chat_template": (),
         "use_beam_search": (False,),
         "length_penalty": (1,),

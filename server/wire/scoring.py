@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.sampling.params import GREEDY_BELOW
 from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, TokenIds, WireModel, one_of

@@ -19,7 +19,7 @@ def load_through_transformers(
     checkpoint: Checkpoint, kernels: Kernels[Weight, Pool], weight_dtype: torch.dtype, max_model_len: int, reason: str
 ) -> Model:
     """On the general path if it passes the checks, else unbatched. `reason` says why it is not tuned."""
-    needed = checkpoint.parameter_count * kernels.dtype.itemsize
+    needed = checkpoint.weights.parameter_count * kernels.dtype.itemsize
     if kernels.device.type == "cpu" and needed > (free := free_memory()):
         raise Unsupported(
             f"{reason}, so its weights are loaded in fp32 and need {needed / 2**30:.1f} GiB of memory; "

@@ -22,7 +22,7 @@ _POSITION_OPTIONS = ("position_ids", "cache_position")
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands in for the mask tensor. A layer that tries to compute with it fails, as it should."""
+    """Stands in for the mask tensor. A layer that computes with it fails, and is served unbatched."""
 
     sees: Callable[..., Tensor]  # (batch, head, query position, key position) to bool
 
@@ -65,7 +65,7 @@ class GeneralModel(Generic[Weight, Pool]):
         self, network: Network, kernels: Kernels[Weight, Pool], probe: Probe, max_model_len: int, reason: str
     ) -> None:
         """Checks the model at every position that may be served. Raises Unsupported, or the model's own error."""
-        self._network, self._kernels = network, kernels
+        self._network, self._kernels, self.logits = network, kernels, network.logits
         self.description, self.vocab_size, self.hidden_size = (
             f"general: {reason}",
             network.vocab_size,
@@ -78,7 +78,7 @@ class GeneralModel(Generic[Weight, Pool]):
         self._layers = self._find_layers(probe.batch(Span(0, 0, probe.length)), max_model_len)
         if len(self._layers) < max(1, getattr(config, "num_hidden_layers", 0)):
             raise Unsupported("some of its layers bypass transformers' attention interface")
-        # No short probe shows this one: Llama 4 counts these positions from the cache, or from the batch's start.
+        # The probe is too short to show this: Llama 4 counts positions from its cache, or from the batch's start.
         if getattr(config, "attn_temperature_tuning", False):
             raise Unsupported("it scales attention by a position that it takes from its own cache")
 
@@ -100,9 +100,6 @@ class GeneralModel(Generic[Weight, Pool]):
 
     def forward(self, batch: Batch) -> Tensor:
         return self._run(batch, batch.tokens.positions)[batch.output_index]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._network.logits(hidden)
 
     def forget(self, row: int) -> None:
         """All of a sequence's state is in the pool."""
@@ -166,7 +163,7 @@ def _describe(call: _Call, max_model_len: int) -> Attention:
 
 
 def _window(mask: _Mask, length: int, device: torch.device) -> int | None:
-    """Asks the mask's own rule about the far end of the context: some windows and all chunks exist only there."""
+    """The mask's sliding window, if any. It is tried at the end of the context, where wide ones first show."""
     keys = torch.arange(length, device=device)
     queries = keys[[0, length // 2, max(0, length - 2), length - 1], None]
     seen = mask.sees(keys[0], keys[0], queries, keys)

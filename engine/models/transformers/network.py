@@ -31,7 +31,7 @@ class Network:
             raise Unsupported("its logits do not come from one linear head")
         self._head_dtype = self.model.get_output_embeddings().weight.dtype
         if device.type == "cpu":
-            pack_linears(self.model, kernels, weight_dtype, lossless=weight_dtype == checkpoint.weight_dtype)
+            pack_linears(self.model, kernels, weight_dtype, lossless=weight_dtype == checkpoint.weights.dtype)
         self._head = self.model.get_output_embeddings()
         self.hidden_size: int = self._head.in_features
         # Models scale, cap and trim their logits under many names, so what follows the head is measured.
@@ -75,7 +75,7 @@ class Network:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its warnings about loading and attention would only repeat, at length, what the plan says."""
+    """Silences its warnings about loading and attention, which the plan already covers."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -12,13 +12,13 @@ from trueodds.ops.paging import blocks_for
 
 # The two sequences' chunks, step by step. Most are short, since state that is lost or shared shows at their edges.
 _STEPS = ((9, 5), (1, 2), (4, 1), (1, 1), (3, 1))
-# Of the logits' RMS error to their spread. Lost state costs far more; the rest is room for rounding in a deep model.
+# The logits' RMS error as a share of their spread: above a deep model's rounding, and far below lost state.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 class Probe:
     def __init__(self, network: Network, longest: int) -> None:
-        """Make it while the network's attention is still eager."""
+        """Records the expected logits, so the network must still have its eager attention."""
         self._network = network
         generator = torch.Generator().manual_seed(0)
         lengths = [min(sum(chunks), longest) for chunks in zip(*_STEPS, strict=True)]

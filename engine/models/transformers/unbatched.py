@@ -41,7 +41,7 @@ class UnbatchedModel:
 
     def __init__(self, network: Network, probe: Probe, rope_switch: int | None, reason: str) -> None:
         """Raises Unsupported if it fails the probe however it is fed. `rope_switch` is None if it is never reached."""
-        self._network, self._rope_switch = network, rope_switch
+        self._network, self._rope_switch, self.logits = network, rope_switch, network.logits
         self.vocab_size, self.hidden_size = network.vocab_size, network.hidden_size
         # Crossing the switch runs a whole long sequence at once, and eager attention would hold its square.
         network.model.set_attn_implementation("sdpa" if rope_switch and network.model._supports_sdpa else "eager")
@@ -63,9 +63,6 @@ class UnbatchedModel:
         chunks = batch.token_ids.split([span.length for span in spans])
         hidden = [self._extend(span.row, chunk) for span, chunk in zip(spans, chunks, strict=True)]
         return torch.cat(hidden)[batch.output_index]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._network.logits(hidden)
 
     def forget(self, row: int) -> None:
         self._rows.pop(row, None)

@@ -36,7 +36,7 @@ class Packer(Generic[Weight, Pool]):
             raise Unsupported("its weights are not in safetensors files")
         self._family = architecture.family
         self._weights, self._kernels, self._quantization = checkpoint.weights, kernels, quantization
-        self._dtype = None if dtype == checkpoint.weight_dtype else dtype
+        self._dtype = None if dtype == checkpoint.weights.dtype else dtype
         self._stored_names = {_WRAPPERS.sub("", name): name for name in checkpoint.weights.tensors}
         self._unread = {name for name in checkpoint.weights.tensors if not _WRAPPERS.sub("", name).startswith(_VISION)}
         self._rotary = {

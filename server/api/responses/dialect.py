@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from itertools import count
 
+from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import UNBOUNDED, offload
-from trueodds.sampling.errors import InvalidRequest
 from trueodds.server.api.responses.history import conversation, named_responses, record
 from trueodds.server.api.responses.output import Output
 from trueodds.server.api.shared.jobs import chat_job

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.api.responses.output import response_id_of
 from trueodds.server.encoding import Json, encode_json
 from trueodds.server.errors import ApiError

@@ -2,7 +2,7 @@
 
 from llguidance import regex_to_lark
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.sampling.grammar import GrammarPart, json_part, lark_part
 from trueodds.server.structured.closing import closed
 from trueodds.server.structured.demand import Answer, Demand, Function

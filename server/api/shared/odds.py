@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trueodds.sampling.results import TokenLogprobs
+from trueodds.engine import TokenLogprobs
 from trueodds.server.encoding import SLICE_ENTRIES, Json, sliced
 from trueodds.server.pipeline.records import TokenRecord
 from trueodds.server.text.vocabulary import Vocabulary, spell_id

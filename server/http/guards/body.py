@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import offload
-from trueodds.sampling.errors import InvalidRequest
 from trueodds.server.config import Limits
 from trueodds.server.errors import ApiError
 from trueodds.server.http.errors import error_response

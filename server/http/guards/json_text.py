@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.engine import InvalidRequest
 from trueodds.server.config import Limits
 
 # Neither byte occurs in UTF-8, so they can stand in for escapes.

@@ -108,7 +108,7 @@ def test_weights_are_rounded_only_if_dtype_asks(activation, path, tmp_path):
     assert worst_error(rounded, transformers_model(folder)) > 1e-3
 
     narrow_matrices(folder, spared="lm_head.weight")
-    assert assert_served(folder, path).checkpoint.weight_dtype == torch.bfloat16
+    assert assert_served(folder, path).checkpoint.weights.dtype == torch.bfloat16
 
     narrow_matrices(folder)
     if path == "tuned":  # The general path's embedding stays in fp32.
