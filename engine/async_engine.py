@@ -58,10 +58,10 @@ class AsyncEngine:
 
     async def submit(self, prompts: Prompts, params: Params, cache_salt: str = "") -> Generation:
         """Queues each prompt's `n` choices; or none, and raises InvalidRequest, Overloaded or EngineStopped."""
-        return await self.start(requests_for(prompts, params, cache_salt))
+        return await self.submit_requests(requests_for(prompts, params, cache_salt))
 
-    async def start(self, requests: list[Request]) -> Generation:
-        """As `submit`."""
+    async def submit_requests(self, requests: list[Request]) -> Generation:
+        """Queues all the requests' choices or none, and raises as `submit` does."""
         count = sum(request.params.n for request in requests)
         self._check_room(count)
         self._preparing += count

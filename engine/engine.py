@@ -72,10 +72,10 @@ class Engine:
         balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / parameters
         limits = {"blocks": plan.blocks, "rows": plan.max_num_seqs, "token_budget": plan.max_num_batched_tokens}
         drafter = Drafter(balance) if plan.speculation else None
-        scheduler = partial(Scheduler, Policy(), **limits, share_prefixes=model.paged, drafter=drafter)
-        self._loop = StepLoop(scheduler(), runner, overlap=backend.overlap)
+        scheduler = partial(Scheduler, share_prefixes=model.paged, drafter=drafter)
+        self._loop = StepLoop(scheduler(Policy(), **limits), runner, overlap=backend.overlap)
         self._warm_up()
-        self._loop = StepLoop(scheduler(), runner, overlap=backend.overlap)  # With an empty cache, and totals of 0.
+        self._loop.scheduler = scheduler(Policy(), **limits)  # With an empty cache, and totals of 0.
 
     def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""

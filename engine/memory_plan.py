@@ -96,14 +96,14 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
     blocks = _cache_bytes(config, kernels.device, working, wanted) // block_bytes
     fits = max(0, blocks - _SPARE_BLOCKS) * BLOCK_SIZE
     if fits < (config.max_model_len or min(context, BLOCK_SIZE)):
-        flag = (
+        setting = (
             "EngineConfig.kv_cache_memory"
             if on_cpu or config.kv_cache_memory
             else "EngineConfig.gpu_memory_utilization"
         )
         raise StartupError(
             f"Too little memory: the KV cache holds {fits} tokens, and a context of {context} needs {_size(wanted)}. "
-            f"Raise {flag}, free some memory, or lower EngineConfig.max_model_len or EngineConfig.max_num_seqs."
+            f"Raise {setting}, free some memory, or lower EngineConfig.max_model_len or EngineConfig.max_num_seqs."
         )
 
     speculation = config.speculation and on_cpu and model.kernels_only and model.paged and not backend.overlap

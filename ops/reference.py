@@ -28,6 +28,8 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
         rows = torch.empty(sum(heights), matrix.parts[0].shape[1], dtype=dtype, device=device)
         bias = None if matrix.bias is None else rows.new_empty(len(rows))
         into = DenseWeight(rows, bias, matrix.activation, matrix.gated)
+    if (into.bias is None) != (matrix.bias is None):
+        raise ValueError("Only one of the matrix and the weight that it is to fill has a bias.")
     for target, source in zip((*into.matrix.split(heights), into.bias), (*matrix.parts, matrix.bias), strict=True):
         if target is not None and source is not None:
             target.copy_(source.detach())

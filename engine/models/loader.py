@@ -21,7 +21,7 @@ def load_model(
     """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError."""
     with explained(f"Cannot serve {checkpoint.name}"):
         if max_model_len > (limit := checkpoint.default_positions):
-            reason = f"its rope changes past {limit:,} positions; a EngineConfig.max_model_len up to that avoids this"
+            reason = f"its rope changes past {limit:,} positions; keep EngineConfig.max_model_len within that"
         else:
             try:
                 return Packer(checkpoint, kernels, dtype, quantization, max_model_len).decoder()

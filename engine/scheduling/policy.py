@@ -6,7 +6,7 @@ from trueodds.engine.scheduling.sequence import Sequence
 
 
 class Policy:
-    """First come, first served. A subclass changes when tokens come, never which."""
+    """First come, first served. A policy affects timing only, never which tokens are generated."""
 
     def next_to_admit(self, waiting: Items[Sequence]) -> Sequence:
         """`waiting` has the preempted sequences, and then the new ones as they arrived."""

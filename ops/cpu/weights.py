@@ -51,8 +51,8 @@ def allocate_weight(matrix: Matrix, arena: Arena) -> PackedWeight:
 
 def fill_weight(weight: PackedWeight, matrix: Matrix) -> PackedWeight:
     index, inputs, outputs = kind = _kind(matrix)
-    if kind != (weight.format_index, weight.inputs, weight.outputs):
-        raise ValueError("The matrix has another shape or format than the weight that it is to fill.")
+    if kind != (weight.format_index, weight.inputs, weight.outputs) or (weight.bias is None) != (matrix.bias is None):
+        raise ValueError("The matrix has another shape, format or bias than the weight that it is to fill.")
     panels, step = range(weight.panels), max(1, _SLICE_ELEMENTS // (PANEL * inputs))
     for first in panels[::step]:
         rows = _panel_rows(matrix.parts, outputs, matrix.gated, panels[first : first + step])

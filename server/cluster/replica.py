@@ -37,8 +37,8 @@ class Replica:
         self._app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
         self._pipeline = self._app.state.pipeline
         self._requests: set[asyncio.Task[None]] = set()
-        self._lifespan = contextlib.AsyncExitStack()  # Open until Ray ends the process.
-        await self._lifespan.enter_async_context(self._pipeline.running())
+        self._running = contextlib.AsyncExitStack()  # Open until Ray ends the process.
+        await self._running.enter_async_context(self._pipeline.running())
 
     async def check_health(self) -> None:
         """Ray replaces a replica when this raises."""
@@ -71,10 +71,15 @@ class Replica:
         for response_id in borrowed.keys() - await self.lend(tenant, borrowed):
             self._pipeline.responses.put(tenant, response_id, borrowed[response_id])
 
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
+        inbox: list[Message] = [{"type": "http.request", "body": body}]
         outbox: list[Message] = []
-        changed = asyncio.Event()
+        changed, left = asyncio.Event(), asyncio.Event()
+
+        async def receive() -> Message:
+            if inbox:
+                return inbox.pop()
+            await left.wait()
+            return {"type": "http.disconnect"}  # To all who ask: a stream is watched twice.
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -83,7 +88,7 @@ class Replica:
             outbox.append(message)
             changed.set()
 
-        request = asyncio.create_task(self._app(scope, inbox.get, send))
+        request = asyncio.create_task(self._app(scope, receive, send))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         request.add_done_callback(lambda _: changed.set())
@@ -95,7 +100,7 @@ class Replica:
                 yield Relayed(messages, scope["state"])
             request.result()
         finally:
-            inbox.put_nowait({"type": "http.disconnect"})
+            left.set()
 
 
 def _memory_share(flags: ClusterFlags) -> int | None:

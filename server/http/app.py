@@ -11,7 +11,7 @@ from trueodds.server.wire.replies import ErrorReply
 
 
 def create_app(pipeline: Pipeline) -> FastAPI:
-    """The application's lifespan runs the engine's thread."""
+    """Serve it inside `pipeline.running()`, which its lifespan enters for a server that sends one."""
     app = FastAPI(
         title="trueodds",
         summary="OpenAI's API, with logprobs that are the true odds of each draw.",

@@ -8,8 +8,8 @@ import ssl
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.responses import Response
 from starlette.types import ASGIApp
+from uvicorn.config import create_ssl_context
 
 from trueodds.engine import StartupError
 from trueodds.server.flags import ServeFlags
@@ -24,7 +24,7 @@ class Listener:
 
     def __init__(self, flags: ServeFlags) -> None:
         self._flags = flags
-        self.server(Response())  # Finds a fault in the TLS files now.
+        self._tls = _read_tls_files(flags)
         self._socket = _bind(flags.host, flags.port)
         self.port: int = self._socket.getsockname()[1]
 
@@ -53,21 +53,30 @@ class Listener:
             server_header=False,
             timeout_keep_alive=max(round(flags.client_timeout), 1),
             timeout_graceful_shutdown=_FLUSH_SECONDS,
-            ssl_certfile=flags.ssl_certfile,
-            ssl_keyfile=flags.ssl_keyfile,
-            ssl_keyfile_password="none",  # Without one, OpenSSL would wait for an encrypted key's to be typed.
-            ssl_ca_certs=flags.ssl_ca_certs,
-            ssl_cert_reqs=ssl.CERT_REQUIRED if flags.ssl_ca_certs else ssl.CERT_NONE,
-            ssl_ciphers=None,  # Python's own choice.
         )
-        try:
-            config.load()
-        except OSError as error:
-            raise StartupError(
-                "Cannot set up TLS: --ssl-certfile and --ssl-ca-certs must be PEM certificates, "
-                f"and --ssl-keyfile the first one's unencrypted key ({error.strerror})."
-            ) from error
+        config.load()
+        config.ssl = self._tls
         return _ServerWithoutSignals(config)
+
+
+def _read_tls_files(flags: ServeFlags) -> ssl.SSLContext | None:
+    if not flags.ssl_certfile:
+        return None
+    try:
+        return create_ssl_context(
+            flags.ssl_certfile,
+            flags.ssl_keyfile,
+            password="none",  # Without one, OpenSSL would wait for an encrypted key's to be typed.
+            ssl_version=ssl.PROTOCOL_TLS_SERVER,
+            cert_reqs=ssl.CERT_REQUIRED if flags.ssl_ca_certs else ssl.CERT_NONE,
+            ca_certs=flags.ssl_ca_certs,
+            ciphers=None,  # Python's own choice.
+        )
+    except OSError as error:
+        raise StartupError(
+            "Cannot set up TLS: --ssl-certfile and --ssl-ca-certs must be PEM certificates, "
+            f"and --ssl-keyfile the first one's unencrypted key ({error.strerror})."
+        ) from error
 
 
 class _ServerWithoutSignals(uvicorn.Server):

@@ -34,7 +34,7 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
         engine = Engine(flags.engine_config(), progress=logger.info)
         registry.check_defaults(engine.checkpoint.tokenizer)
     except StartupError as error:
-        raise StartupError(as_flags(str(error))) from None
+        raise StartupError(as_flags(str(error))) from error
     pipeline = Pipeline(engine, config, registry, metrics)
     app = create_app(pipeline)
     app.include_router(metrics.router(pipeline.engine.stats))

@@ -3,11 +3,12 @@
 import inspect
 import json
 import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any, get_type_hints
+from types import GenericAlias, NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from trueodds.sampling.params import ProcessorFactory
 from trueodds.sampling.processors.chain import SUPPLIED
@@ -22,8 +23,8 @@ class Arguments:
             if parameter.kind is parameter.VAR_KEYWORD:
                 self.schema["additionalProperties"] = True
             elif parameter.kind is not parameter.VAR_POSITIONAL and name not in SUPPLIED:
-                self._types[name], described = _type_of(parameter, factory)
-                self.schema["properties"][name] = described
+                self._types[name] = _type_of(parameter, factory)
+                described = self.schema["properties"][name] = self._types[name].json_schema()
                 if parameter.default is parameter.empty:
                     self.schema["required"].append(name)
                 with suppress(TypeError, ValueError):  # A default that JSON cannot spell goes unlisted.
@@ -44,17 +45,29 @@ class Arguments:
 
 
 _ANY = TypeAdapter[Any](Any)
+_SCALARS = {bool, int, float, str, NoneType}
 
 
-def _type_of(parameter: inspect.Parameter, factory: ProcessorFactory) -> tuple[TypeAdapter[Any], Json]:
-    """A type that JSON has no word for, or that only type checkers import, leaves the check to the constructor."""
+def _type_of(parameter: inspect.Parameter, factory: ProcessorFactory) -> TypeAdapter[Any]:
+    """One annotation at a time, since another may name what only type checkers import."""
     owner = inspect.getattr_static(factory, "__init__") if inspect.isclass(factory) else factory
     names = getattr(sys.modules.get(getattr(owner, "__module__", "")), "__dict__", {})
-    with suppress(NameError, AttributeError, SyntaxError, TypeError, PydanticUserError):
+    with suppress(NameError, AttributeError, SyntaxError, TypeError):
         [hint] = get_type_hints(SimpleNamespace(__annotations__={"it": parameter.annotation}), names).values()
-        adapter = TypeAdapter[Any](hint, config=ConfigDict(strict=True, allow_inf_nan=False))
-        return adapter, adapter.json_schema(ref_template=f"#/properties/{parameter.name}/$defs/{{model}}")
-    return _ANY, {}
+        return TypeAdapter(_in_json(hint), config=ConfigDict(strict=True, allow_inf_nan=False))
+    return _ANY
+
+
+def _in_json(hint: Any) -> Any:
+    """Any collection arrives as a list. A type that JSON has no word for is left to the constructor to check."""
+    origin, parts = get_origin(hint) or hint, get_args(hint) or (Any, Any)
+    if origin in (Union, UnionType):
+        return Union[*map(_in_json, parts)]
+    if origin in (list, set, frozenset, tuple, Sequence, Collection, Iterable):
+        return GenericAlias(list, Any if origin is tuple and ... not in parts else _in_json(parts[0]))
+    if origin in (dict, Mapping):
+        return GenericAlias(dict, (int if parts[0] is int else str, _in_json(parts[1])))
+    return hint if {*(map(type, parts) if origin is Literal else [origin])} <= _SCALARS else Any
 
 
 def _value(name: str, text: str, adapter: TypeAdapter[Any]) -> Any:

@@ -79,9 +79,10 @@ class Pipeline:
     async def submit(self, requests: list[Request], rules: TextRules) -> Choices:
         """The one way into the engine."""
         try:
-            return Choices(self.engine, await self.engine.start(requests), requests, self.vocabulary, rules)
+            generation = await self.engine.submit_requests(requests)
         except InvalidRequest as refusal:
             raise InvalidRequest(as_flags(str(refusal)), refusal.param, refusal.code) from None
+        return Choices(self.engine, generation, requests, self.vocabulary, rules)
 
     def token_ids(self, prompt: Prompt, *, must_fit: bool = True, closed: bool = False) -> list[int]:
         """`closed` is for a prompt that nothing follows. Call it through `offload`."""

@@ -11,7 +11,7 @@ from trueodds.server.wire.reading import Reading
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# The C parser would hold the GIL from start to end, unless it has Python functions to call on its way.
+# For large bodies, where the C parser would hold the GIL for long unless it has Python functions to call on its way.
 _DECODER = json.JSONDecoder(
     parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits), object_hook=lambda members: members
 )
@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder(
 
 def parse(model: type[Model], body: bytes, reading: Reading) -> Model:
     try:
-        value = _DECODER.decode(body.decode())
+        value = (json.loads if len(body) < 2**20 else _DECODER.decode)(body.decode())
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     try:

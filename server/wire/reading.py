@@ -30,7 +30,7 @@ class Names:
     ignored: ClassVar[frozenset[str]] = frozenset()  # Known fields that have no bearing on the output.
     foreign: ClassVar[Mapping[str, Translation]] = {}  # Other servers' fields.
     wrappers: ClassVar[tuple[str, ...]] = ()  # The objects in which those servers send more fields.
-    renamed: ClassVar[Mapping[str, str]] = {}  # Translations use chat's names. These are this body's for them.
+    renamed: ClassVar[Mapping[str, str]] = {}  # From chat's field names, which translations use, to this body's.
 
 
 @dataclass

@@ -145,3 +145,5 @@ def test_a_captured_forward_reads_what_is_packed_into_its_weight(kernels, gated)
     kernels.pack(new, into=weight)
     assert torch.equal(captured(batch), forward(batch, kernels.pack(new)))
     assert not torch.equal(captured(batch), before)
+    with pytest.raises(ValueError, match="bias"):
+        kernels.pack(Matrix(new.parts, None, "silu", gated), into=weight)

@@ -19,7 +19,7 @@ Reply = Json | Stream  # The JSON may hold `sliced` parts.
 def usage_json(
     usage: Usage, words: Literal["prompt", "input"] = "prompt", reasoning: int = 0, written: int = 0
 ) -> Json:
-    """In OpenAI's older `words`, or its newer ones, which also count `reasoning` and tokens `written` to the cache."""
+    """With `prompt_tokens` as chat has it, or `input_tokens` as Responses has, with `reasoning` and cache writes."""
     read, made, cached = usage.prompt_tokens, usage.completion_tokens, {"cached_tokens": usage.cached_tokens}
     if words == "prompt":
         return {

@@ -17,7 +17,7 @@ PUBLIC_PATHS = ("/health", "/docs", "/openapi.json", *playground.PUBLIC_PATHS)
 
 
 class GuardedApp:
-    """HTTP only: whoever serves it runs the inner application's lifespan."""
+    """For HTTP requests only: it takes no lifespan events."""
 
     def __init__(self, app: ASGIApp, flags: ServeFlags, count: Callable[[int], None]) -> None:
         # From the inside out. A body without a key is never read, and an allowed origin can read every refusal.

@@ -98,7 +98,7 @@ def test_only_what_is_needed_is_downloaded(hub):
 def test_the_shards_that_an_index_lists_are_downloaded(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "part-1.safetensors")
     (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "part-1.safetensors"}}))
-    assert Checkpoint.open("maker/open").parameter_count > 0
+    assert Checkpoint.open("maker/open").weights.parameter_count > 0
 
 
 @pytest.mark.parametrize("offline", [False, True])
@@ -117,7 +117,7 @@ def test_a_damaged_download_is_mended_by_doing_as_the_error_says(hub):
     with pytest.raises(StartupError, match=f"model.safetensors is truncated .* delete {re.escape(str(stored))} "):
         Checkpoint.open("maker/open")
     stored.unlink()
-    assert Checkpoint.open("maker/open").parameter_count > 0
+    assert Checkpoint.open("maker/open").weights.parameter_count > 0
 
 
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):

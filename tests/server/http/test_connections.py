@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from starlette.responses import Response
 
 from tests.server.http.guarded import echo
 from tests.server.process import PATIENCE
@@ -116,3 +117,12 @@ def test_an_encrypted_key_is_refused_and_no_password_is_asked_for(certificate, t
     subprocess.run(encrypt, check=True)
     with pytest.raises(StartupError, match="unencrypted key"):
         Listener(ServeFlags(model="echo", port=0, **certificate | {"ssl_keyfile": key}))
+
+
+def test_the_tls_key_is_read_once(certificate, tmp_path):
+    key = tmp_path / "key.pem"
+    key.write_bytes(certificate["ssl_keyfile"].read_bytes())
+    listener = Listener(ServeFlags(model="echo", port=0, **certificate | {"ssl_keyfile": key}))
+    listener.release()
+    key.unlink()  # As a pipe would be empty.
+    assert isinstance(listener.server(Response()).config.ssl, ssl.SSLContext)

@@ -2,12 +2,14 @@
 
 import json
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 import pytest
 
 from trueodds.engine import InvalidRequest, SamplingParams, StartupError
+from trueodds.server.pipeline.arguments import Arguments
 from trueodds.server.pipeline.processors import (
     ENTRY_POINT_GROUP,
     MAX_PER_REQUEST,
@@ -127,6 +129,26 @@ def test_json_becomes_what_the_constructor_declares():
 
 
 @pytest.mark.parametrize(
+    ("hint", "good", "bad"),
+    [
+        (Iterable[int], [1, 2], ["x"]),
+        (Collection[int] | None, [1, 2], ["x"]),
+        (set[int], [2, 2], 2),
+        (tuple[int, ...], [1], [1.5]),
+        (tuple[int, int], [1, 2, "three"], "12"),
+        (dict[str, Path], {"a": "b"}, ["a"]),
+        (list[bytes | int], ["a", {}], "a"),
+    ],
+)
+def test_an_argument_arrives_as_json_has_it(hint, good, bad):
+    def factory(value: hint): ...
+
+    assert repr(Arguments(factory).read({"value": good})) == repr({"value": good})
+    with pytest.raises(ValueError, match=r"^value"):
+        Arguments(factory).read({"value": bad})
+
+
+@pytest.mark.parametrize(
     ("requested", "message"),
     [
         ([("json.loads", None)], "Unknown logits processor 'json.loads'. This server has: dry, force_text,"),
@@ -166,4 +188,4 @@ def test_a_type_that_json_has_no_word_for_is_left_to_the_constructor(tmp_path):
     )
     args = {"ends": [1.0], "hidden": 2.0, "pair": [3.0, 4], "other": 5.0}
     built = ProcessorRegistry([f"odd={tmp_path}/odd.py:odd"]).factory("odd", args)(tokenizer=None, seed=0)
-    assert repr(built) == repr(([1.0], 2.0, (3, 4), {"other": 5.0}))
+    assert repr(built) == repr(([1.0], 2.0, [3.0, 4], {"other": 5.0}))

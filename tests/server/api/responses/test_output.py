@@ -183,3 +183,9 @@ def test_a_refusal_names_this_routes_field(tiny, param, word, fields):
     reply = tiny.post("/v1/responses", json={"input": "Hi", "stream": True, **fields})
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, param) and word in error["message"], error
+
+
+@pytest.mark.parametrize("field", [{"logprobs_detail": True}, {"logprob_token_ids": [5]}])
+def test_a_field_that_needs_logprobs_is_refused_without_them(tiny, field):
+    reply = tiny.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1} | field)
+    assert reply.status_code == 400 and "logprobs" in reply.json()["error"]["message"]

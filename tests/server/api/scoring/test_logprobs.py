@@ -91,7 +91,7 @@ def test_many_labels_go_a_few_at_a_time_and_share_the_context(engine, submitted)
 
 
 def test_another_request_runs_between_the_batches(tiny, submitted, monkeypatch):
-    async_engine, submit, others = tiny.app.state.pipeline.engine, AsyncEngine.start, []
+    async_engine, submit, others = tiny.app.state.pipeline.engine, AsyncEngine.submit_requests, []
 
     async def other():
         async for _ in await submit(async_engine, [Request([9], SamplingParams(max_tokens=1))]):
@@ -103,21 +103,21 @@ def test_another_request_runs_between_the_batches(tiny, submitted, monkeypatch):
         others or others.append(asyncio.create_task(other()))
         return generation
 
-    monkeypatch.setattr(AsyncEngine, "start", submit_and_start_another)
+    monkeypatch.setattr(AsyncEngine, "submit_requests", submit_and_start_another)
     post(tiny, PATH, prompt="Hi", continuations=[[7, 8]] * 2000)
     assert others[0].result() < len(submitted) / 2
 
 
 @pytest.mark.parametrize(("full_at", "status"), [(0, 429), (1, 200)])
 def test_a_full_queue_refuses_a_request_only_at_its_start(tiny, monkeypatch, full_at, status):
-    submit, calls = AsyncEngine.start, iter(range(1000))
+    submit, calls = AsyncEngine.submit_requests, iter(range(1000))
 
     async def sometimes_full(self, *given):
         if next(calls) == full_at:
             raise Overloaded("The queue is full.")
         return await submit(self, *given)
 
-    monkeypatch.setattr(AsyncEngine, "start", sometimes_full)
+    monkeypatch.setattr(AsyncEngine, "submit_requests", sometimes_full)
     assert tiny.post(PATH, json={"prompt": "Hi", "continuations": [[7]] * 300}).status_code == status
 
 
