@@ -1,4 +1,4 @@
-PEERS ?= llamacpp vllm
+PEERS ?= llamacpp openvino vllm
 
 .PHONY: bench
 
@@ -11,6 +11,13 @@ bench: install
 .venv-llamacpp/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet llama-cpp-python==0.3.38 gguf safetensors
+	touch $@
+
+# Its telemetry goes before anything can import it. PyPI's torchvision does not import beside a CPU-only torch.
+.venv-openvino/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet openvino-genai==2026.4.1.0 'optimum-intel[openvino]==2.2.0' nncf==3.4.0 torch==2.13.0
+	$(@D)/bin/pip uninstall --quiet --yes openvino-telemetry torchvision
 	touch $@
 
 .venv-vllm/installed:

@@ -1,4 +1,4 @@
-"""What is raced: servers that the benchmark starts, llama.cpp's library, and servers given by URL."""
+"""What is raced: servers that the benchmark starts, peers' libraries, and servers given by URL."""
 
 import json
 import os
@@ -9,22 +9,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import psutil
 from huggingface_hub import hf_hub_download
 
-from benchmarks.client import Client, together
-from benchmarks.workloads import LOADED_FIELDS, MODEL, Generation, Workload
+from benchmarks.client import Client, Json, together
+from benchmarks.divergence import LISTED, Logprobs, listed_logprobs
+from benchmarks.workloads import LOADED_FIELDS, MODEL, Generation, Scoring
 from trueodds.engine.host import usable_cores
 
 ROOT = Path(__file__).parent.parent
-VLLM, LLAMA_CPP = ROOT / ".venv-vllm", ROOT / ".venv-llamacpp"
+PEERS = ROOT / "benchmarks/peers"
+VLLM, LLAMA_CPP, OPENVINO = (ROOT / f".venv-{name}" for name in ("vllm", "llamacpp", "openvino"))
+_QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _WARM_UP = Generation(streams=2, prompt=16, new=4, fields=LOADED_FIELDS)
-_START_SECONDS = 600
+_START_SECONDS = 900
 
 
 @dataclass
@@ -59,11 +63,14 @@ class Contender(Protocol):
     @property
     def process(self) -> Process | None: ...
 
-    def rate(self, workload: Workload) -> float | None:
+    def rate(self, workload: Generation | Scoring) -> float | None:
         """None if it cannot run the workload."""
 
     def arrivals(self, workload: Generation) -> list[list[float]]:
         """For each stream, the seconds from the request to each token."""
+
+    def logprobs(self, ids: list[int], vocab_size: int) -> Logprobs | None:
+        """None if it does not give them."""
 
 
 @dataclass(frozen=True)
@@ -71,39 +78,59 @@ class Server:
     client: Client
     process: Process | None = None
 
-    def rate(self, workload: Workload) -> float:
+    def rate(self, workload: Generation | Scoring) -> float:
         return workload.rate(self.client)
 
     def arrivals(self, workload: Generation) -> list[list[float]]:
         return [times[: workload.new] for times in together(self.client.arrivals, workload.bodies())]
 
+    def logprobs(self, ids: list[int], vocab_size: int) -> Logprobs | None:
+        if self.process is None:  # Another's server may have any limit, or any model.
+            return None
+        [choice] = self.client.complete({"prompt": ids, "max_tokens": 1, "prompt_logprobs": LISTED})["choices"]
+        logprobs = np.full((len(ids) - 1, vocab_size), np.nan, np.float32)
+        for row, listed in zip(logprobs, choice["prompt_logprobs"][1:], strict=True):
+            row[list(map(int, listed))] = [entry["logprob"] for entry in listed.values()]
+        return logprobs
+
 
 @dataclass(frozen=True)
-class LlamaCpp:
-    """Its batched decoding alone: no HTTP and no sampling, which is in its favour."""
+class Library:
+    """A peer behind a driver in `peers/`. It has no HTTP to serve and is asked for no sampling: both favour it."""
 
     process: Process
 
-    def rate(self, workload: Workload) -> float | None:
+    def rate(self, workload: Generation | Scoring) -> float | None:
         if not isinstance(workload, Generation) or workload.fields:
             return None
-        return workload.units / self.arrivals(workload)[0][-1]
+        return workload.units / max(times[-1] for times in self.arrivals(workload))
 
     def arrivals(self, workload: Generation) -> list[list[float]]:
+        times = self._ask({"prompts": [body["prompt"] for body in workload.bodies()], "new": workload.new})
+        if list(map(len, times)) != [workload.new] * workload.streams:
+            raise RuntimeError(f"The peer made {list(map(len, times))} tokens.")
+        return list(times)
+
+    def logprobs(self, ids: list[int], vocab_size: int) -> Logprobs:
+        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+            self._ask({"ids": ids[:-1], "logits_file": file.name})
+            return listed_logprobs(np.load(file.name))
+
+    def _ask(self, request: Json) -> Any:
         child = self.process.child
         assert child.stdin is not None and child.stdout is not None
-        print(workload.streams, workload.prompt, workload.new, file=child.stdin, flush=True)
-        return [json.loads(child.stdout.readline())] * workload.streams
+        print(json.dumps(request), file=child.stdin, flush=True)
+        return json.loads(child.stdout.readline())
 
 
 @contextmanager
-def trueodds(*flags: str) -> Iterator[Server]:
-    with _serve([str(Path(sys.executable).with_name("trueodds")), "serve", MODEL, "--device", "cpu", *flags]) as server:
+def trueodds(*flags: str, model: str = MODEL) -> Iterator[Server]:
+    with _serve([str(Path(sys.executable).with_name("trueodds")), "serve", model, "--device", "cpu", *flags]) as server:
         yield server
 
 
 @contextmanager
-def vllm() -> Iterator[Server]:
+def vllm(dtype: str, model: str) -> Iterator[Server]:
     settings = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -112,20 +139,38 @@ def vllm() -> Iterator[Server]:
         # By default it keeps a core for its front end, which on a small machine costs it dearly.
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
     }
-    flags = ["--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", "2048", "--served-model-name", MODEL]
-    with _serve([str(VLLM / "bin/vllm"), "serve", _model_folder(), *flags], settings) as server:
+    flags = ["--host", "127.0.0.1", "--dtype", dtype, "--served-model-name", model]
+    flags += ["--max-model-len", "4096", "--max-logprobs", str(LISTED)]
+    with _serve([str(VLLM / "bin/vllm"), "serve", _model_folder(model), *flags], settings) as server:
         yield server
 
 
+def llama_cpp(weights: str, model: str) -> AbstractContextManager[Library]:
+    write = [str(LLAMA_CPP / "bin/python"), str(PEERS / "write_gguf.py"), _model_folder(model), weights]
+    return _drive(LLAMA_CPP, "drive_llama_cpp.py", _converted(LLAMA_CPP / f"{Path(model).name}-{weights}", write))
+
+
+def openvino(weights: str, model: str) -> AbstractContextManager[Library]:
+    export = [str(OPENVINO / "bin/optimum-cli"), "export", "openvino", "--model", _model_folder(model)]
+    export += ["--task", "text-generation-with-past", "--weight-format", weights]
+    return _drive(OPENVINO, "drive_openvino.py", _converted(OPENVINO / f"{Path(model).name}-{weights}", export))
+
+
+def _converted(path: Path, command: Sequence[str]) -> Path:
+    """Runs `command` with a path to write, unless it has run to its end before."""
+    if not path.exists():
+        unfinished = path.with_name(f"{path.name}.part")
+        subprocess.run([*command, str(unfinished)], check=True, stdout=sys.stderr, env=os.environ | _QUIET)
+        unfinished.rename(path)
+    return path
+
+
 @contextmanager
-def llama_cpp(weights: str) -> Iterator[LlamaCpp]:
-    python, peers, gguf = str(LLAMA_CPP / "bin/python"), ROOT / "benchmarks/peers", LLAMA_CPP / f"{weights}.gguf"
-    if not gguf.exists():
-        subprocess.run([python, str(peers / "write_gguf.py"), _model_folder(), weights, str(gguf)], check=True)
+def _drive(environment: Path, driver: str, model: Path) -> Iterator[Library]:
     started = time.perf_counter()
-    command = [python, str(peers / "drive_llama_cpp.py"), str(gguf), str(usable_cores())]
+    command = [str(environment / "bin/python"), str(PEERS / driver), str(model), str(usable_cores())]
     with _running(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)) as process:
-        contender = LlamaCpp(process)
+        contender = Library(process)
         contender.arrivals(_WARM_UP)
         process.start_seconds = time.perf_counter() - started
         process.send(signal.SIGSTOP)
@@ -177,6 +222,6 @@ def _connect(port: int) -> Client | None:
         return None
 
 
-def _model_folder() -> str:
+def _model_folder(model: str) -> str:
     """The snapshot that trueodds has fetched by now."""
-    return str(Path(hf_hub_download(MODEL, "model.safetensors")).parent)
+    return str(Path(hf_hub_download(model, "model.safetensors")).parent)

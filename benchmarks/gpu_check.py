@@ -16,7 +16,17 @@ ON_A_CARD = "(gpu or cuda or triton) and not test_compilation"
 # `make test-all` interprets all the others. One of each kind shows that this script can run them.
 INTERPRETED = "(triton and (grouped or each_row_gets)) or test_graphs or test_launches or gpt2"
 # A bare GPU machine may lack these. Hiding them makes every run prove that nothing here needs them.
-HIDDEN = ["fastapi", "hypothesis", "llguidance", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn"]
+HIDDEN = [
+    "fastapi",
+    "hypothesis",
+    "llguidance",
+    "openai",
+    "prometheus_client",
+    "pydantic",
+    "starlette",
+    "uvicorn",
+    "xxhash",
+]
 
 
 def main() -> int:

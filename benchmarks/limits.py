@@ -6,28 +6,45 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
+from typing import Any
 
 import numpy as np
+import torch
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from trueodds.engine.host import usable_cores
+from trueodds.ops.cpu import emit
+from trueodds.ops.cpu.formats import FORMATS, PANEL, Format, choose_format
 from trueodds.ops.cpu.jit import jit
-from trueodds.ops.cpu.simd import fma, load, prefetch, reduce_sum, splat
+from trueodds.ops.cpu.products import FLOATS, FP32, WORDS
+from trueodds.ops.cpu.simd import load, prefetch, reduce_sum, splat
 from trueodds.ops.cpu.target import LANES
+from trueodds.ops.protocol import Arithmetic
 
-# SmolLM2-135M: parameters in the layers and in the head, FLOPs for one query and one key, KV bytes for one token.
+# SmolLM2-135M: parameters in the layers and in the head, FLOPs for one query and one key, fp32 KV bytes for one token.
 BODY, HEAD, PAIR_FLOPS, KV_BYTES = 106.2e6, 28.3e6, 4 * 576 * 30, 2 * 192 * 30 * 4
+LAYOUTS: dict[Arithmetic, Format] = {
+    "fp32": choose_format(torch.bfloat16, "fp32"),
+    "bf16": choose_format(torch.bfloat16, "bf16"),
+    "int8": choose_format(torch.int8, "int8"),
+}
+_CHAINS, _ROUNDS = 12, 10_000_000
 
 
 @dataclass(frozen=True)
 class Machine:
     read_gbps: float
-    gflops: float
+    gops: dict[Arithmetic, float]  # The peak of the instructions that each setting multiplies with.
+    arithmetic: Arithmetic = "fp32"  # Whose limits it gives.
 
-    def step_seconds(self, tokens: int, logits: int, pairs: float, cached: int = 0, weight_bytes: float = 2) -> float:
-        """The longer of a step's arithmetic and its reading: the weights once, and its fp32 KV."""
-        flops = 2 * BODY * tokens + 2 * HEAD * logits + PAIR_FLOPS * pairs
-        return max(flops / self.gflops, (weight_bytes * (BODY + HEAD) + KV_BYTES * cached) / self.read_gbps) / 1e9
+    def step_seconds(self, tokens: int, logits: int, pairs: float, cached: int = 0) -> float:
+        """The longer of a step's arithmetic and its reading: the weights once, and its KV. Attention is in fp32."""
+        layout, kv_bytes = LAYOUTS[self.arithmetic], KV_BYTES / (1 if self.arithmetic == "fp32" else 2)
+        products = 2 * (BODY * tokens + HEAD * logits) / self.gops[self.arithmetic]
+        read = (BODY + HEAD) * layout.chunk_bytes / (layout.chunk * PANEL) + kv_bytes * cached
+        return max(products + PAIR_FLOPS * pairs / self.gops["fp32"], read / self.read_gbps) / 1e9
 
     def generation_seconds(self, streams: int, prompt: int, new: int) -> float:
         prefill = self.step_seconds(streams * prompt, streams, streams * prompt * (prompt + 1) / 2)
@@ -37,15 +54,22 @@ class Machine:
 
 def measure_machine() -> Machine:
     """On all cores. Each is the median of several tries, as the workloads' rates are, for the fastest way to read."""
-    cores, rounds = usable_cores(), 10_000_000
+    cores = usable_cores()
     floats = np.ones((cores, max(2**27 // cores, 2**24)), np.float32)  # Far larger than any cache.
     reads = max(_runs_a_second(partial(_read, floats, streams), cores) for streams in (1, 2, 4))
-    multiplies = _runs_a_second(lambda core: _multiply(rounds, np.float32(1e-3)), cores)
-    return Machine(reads * floats[0].nbytes / 1e9, multiplies * rounds * 12 * LANES * 2 / 1e9)
+
+    def peak(layout: Format) -> float:
+        runs = _runs_a_second(
+            lambda core: _multiply(FORMATS.index(layout), np.zeros((_CHAINS + 1) * LANES, np.int32)), cores
+        )
+        return runs * _ROUNDS * _CHAINS * LANES * layout.product.per_lane * 2 / 1e9
+
+    return Machine(reads * floats[0].nbytes / 1e9, {name: peak(layout) for name, layout in LAYOUTS.items()})
 
 
 def median_machine(machines: Sequence[Machine]) -> Machine:
-    return Machine(median(one.read_gbps for one in machines), median(one.gflops for one in machines))
+    gops = {name: median(one.gops[name] for one in machines) for name in LAYOUTS}
+    return Machine(median(one.read_gbps for one in machines), gops)
 
 
 def _runs_a_second(work: Callable[[int], object], cores: int) -> float:
@@ -77,12 +101,28 @@ def _read(rows: NDArray[np.float32], streams: int, core: int) -> float:
 
 
 @jit
-def _multiply(rounds: int, start: np.float32) -> float:
-    """Twelve independent chains of multiply-adds, all in registers."""
-    x = splat(start)
-    a, b, c, d, e, f = x, x + 1, x + 2, x + 3, x + 4, x + 5
-    g, h, i, j, k, m = x + 6, x + 7, x + 8, x + 9, x + 10, x + 11
-    for _ in range(rounds):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
-    return float(reduce_sum(a + b + c + d + e + f + g + h + i + j + k + m))
+def _multiply(format_index: int, memory: NDArray[np.int32]) -> None:
+    _chains(format_index, memory.ctypes.data)
+
+
+@emit.primitive
+def _chains(typing: Any, format_index: Any, address: Any) -> emit.Definition:
+    """Independent chains of a format's product, all in registers. Each sum is its own factor, so nothing is hoisted."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for case in emit.cases(builder, values[0], [*dict.fromkeys(map(FORMATS.index, LAYOUTS.values()))]):
+            product, kind = FORMATS[case].product, FORMATS[case].sums
+            x, *places = (emit.offset(builder, values[1], 4 * LANES * at) for at in range(_CHAINS + 1))
+            word = emit.read(builder, x, WORDS)
+            cells = [cgutils.alloca_once_value(builder, emit.read(builder, place, kind)) for place in places]
+            with emit.loop(builder, 0, _ROUNDS):
+                for cell in cells:
+                    sums = builder.load(cell)
+                    added = product.add(
+                        builder, sums, builder.bitcast(sums, FLOATS if product is FP32 else WORDS), word
+                    )
+                    builder.store(builder.bitcast(added, kind), cell)
+            for cell, place in zip(cells, places, strict=True):
+                emit.write(builder, place, builder.load(cell))
+
+    return types.void(types.int64, types.int64), lower

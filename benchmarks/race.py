@@ -1,69 +1,104 @@
-"""trueodds beside its peers. They take turns within each round, so a slow minute hits all alike."""
+"""trueodds beside its peers: how fast each is, and how far from the true odds."""
 
 import platform
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from benchmarks import contenders
 from benchmarks.client import Client
 from benchmarks.contenders import Contender, Server, turn
-from benchmarks.limits import Machine, measure_machine, median_machine
-from benchmarks.report import figure, table
-from benchmarks.workloads import BATCH, RACE, SOLO
+from benchmarks.divergence import all_logprobs, mean_kl, text_ids
+from benchmarks.field import Entry, our_entries, peer_entries
+from benchmarks.limits import LAYOUTS, Machine, measure_machine, median_machine
+from benchmarks.report import Standings, figure, table
+from benchmarks.workloads import BATCH, LARGE_MODEL, LARGE_RACE, MODEL, RACE, SOLO, Decoding, Workload
+from trueodds.engine import Engine, EngineConfig
 from trueodds.engine.host import usable_cores
-from trueodds.ops.cpu.target import LANES
-
-OURS, OURS_INT8, PEER_INT8 = "trueodds", "trueodds int8", "llama.cpp Q8_0"
-Rates = dict[str, dict[str, float]]  # By workload, then by contender.
 
 
-def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Rates]:
+def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standings]:
+    """Contenders take turns within each round, so a slow minute hits all alike."""
+    entries = our_entries(MODEL)
+    for entry in entries:  # A first start compiles. The start that is timed is the second.
+        with entry.start():
+            pass
+    entries += peer_entries(MODEL, every_setting=True) if peers else []
+    entries += [Entry(name, 16, partial(nullcontext, Server(Client(url)))) for name, url in urls.items()]
+    results, machines = _Results(MODEL), []
     with ExitStack() as stack:
-        field = _start(stack, peers) | {name: Server(Client(url)) for name, url in urls.items()}
+        field = {entry.name: stack.enter_context(entry.start()) for entry in entries}
         latencies = {name: _latencies(contender) for name, contender in field.items()}
-        machines = []
-        samples: dict[str, dict[str, list[float]]] = {workload: defaultdict(list) for workload in RACE}
         for _ in range(rounds):
             machines.append(measure_machine())
             for title, workload in RACE.items():
                 for name, contender in field.items():
-                    with turn(contender):
-                        if (rate := contender.rate(workload)) is not None:
-                            samples[title][name].append(rate)
-                            print(f"{title}, {name}: {figure(rate)}", file=sys.stderr)
-    machine = median_machine(machines)
-    rates = {title: {name: median(own) for name, own in by_name.items()} for title, by_name in samples.items()}
+                    results.time(name, contender, title, workload)
+        for name, contender in field.items():
+            results.compare(name, contender)
+    machine, standings = median_machine(machines), results.standings()
+    peaks = ", ".join(f"{machine.gops[name]:.0f} in {name}" for name in LAYOUTS)
     head = ["", "Start, s", "Memory, MB", "First token, ms", "p50, ms", "p99, ms"]
     head += [f"{title}, 16 streams" for title in head[3:]]
     parts = [
-        f"{_processor()}, {usable_cores()} cores, {LANES} lanes: {machine.read_gbps:.1f} GB/s and "
-        f"{machine.gflops:.0f} GFLOP/s in this run. Medians of {rounds} rounds.",
-        _throughput(list(field), rates, machine),
+        f"{_processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in GOP/s was {peaks}. "
+        f"Medians of {rounds} rounds.",
+        _throughput(entries, standings, _limits(entries, standings, machine)),
         table(head, ([name, *map(figure, row)] for name, row in latencies.items())),
     ]
-    return "\n\n".join(parts), rates
+    return "\n\n".join(parts), standings
 
 
-def _start(stack: ExitStack, peers: bool) -> dict[str, Contender]:
-    # A first start compiles. The start that is timed is the second.
-    starters = {OURS: ["--no-speculation"], OURS_INT8: ["--no-speculation", "--quantization", "int8"]}
-    field: dict[str, Contender] = {}
-    for name, flags in starters.items():
-        with contenders.trueodds(*flags):
-            pass
-        field[name] = stack.enter_context(contenders.trueodds(*flags))
-    if peers and (contenders.LLAMA_CPP / "installed").exists():
-        field["llama.cpp bf16"] = stack.enter_context(contenders.llama_cpp("BF16"))
-        field[PEER_INT8] = stack.enter_context(contenders.llama_cpp("Q8_0"))
-    if peers and (contenders.VLLM / "installed").exists():
-        field["vLLM fp32"] = stack.enter_context(contenders.vllm())
-    return field
+def large_race(peers: bool) -> tuple[str, Standings]:
+    """One contender at a time, since together they would not fit in memory, and each workload once."""
+    entries = our_entries(LARGE_MODEL) + (peer_entries(LARGE_MODEL, every_setting=False) if peers else [])
+    results = _Results(LARGE_MODEL)
+    for entry in entries:
+        with entry.start() as contender:
+            results.compare(entry.name, contender)  # First, since it is also a warm-up.
+            for title, workload in LARGE_RACE.items():
+                results.time(entry.name, contender, title, workload)
+    standings = results.standings()
+    return f"{_processor()}\n\n{_throughput(entries, standings, [])}", standings
+
+
+class _Results:
+    def __init__(self, model: str) -> None:
+        engine = Engine(EngineConfig(model, device="cpu"))
+        self._ids = text_ids(engine)
+        self._exact = all_logprobs(engine, self._ids)
+        self._samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._kl: dict[str, float] = {}
+
+    def time(self, name: str, contender: Contender, title: str, workload: Workload) -> None:
+        with turn(contender):
+            if isinstance(workload, Decoding):
+                [times] = contender.arrivals(workload.generation)
+                rate: float | None = (len(times) - 1) / (times[-1] - times[0])
+            else:
+                rate = contender.rate(workload)
+        if rate is not None:
+            self._samples[title][name].append(rate)
+            print(f"{title}, {name}: {figure(rate)}", file=sys.stderr)
+
+    def compare(self, name: str, contender: Contender) -> None:
+        with turn(contender):
+            logprobs = contender.logprobs(self._ids, self._exact.shape[1])
+        if logprobs is not None:
+            self._kl[name] = mean_kl(self._exact, logprobs)
+            print(f"KL, {name}: {self._kl[name]:.1e}", file=sys.stderr)
+
+    def standings(self) -> Standings:
+        rates = {
+            title: {name: median(own) for name, own in by_name.items()} for title, by_name in self._samples.items()
+        }
+        return Standings(rates, self._kl)
 
 
 def _latencies(contender: Contender) -> list[float | None]:
@@ -78,21 +113,30 @@ def _latencies(contender: Contender) -> list[float | None]:
     return row
 
 
-def _throughput(names: list[str], rates: Rates, machine: Machine) -> str:
-    limits = [workload.limit(machine) for workload in RACE.values()]
-    shares = [f"{own[OURS] / limit:.0%}" for own, limit in zip(rates.values(), limits, strict=True)]
-    rows = [[name, *(figure(own.get(name)) for own in rates.values())] for name in names]
-    rows += [["The machine's limit, bf16", *map(figure, limits)], ["trueodds, share of the limit", *shares]]
-    rivals = set(names) - {OURS, OURS_INT8, PEER_INT8}
-    if rivals:
-        rows.append(["trueodds ÷ best full-precision peer", *(_lead(own, OURS, rivals) for own in rates.values())])
-    if PEER_INT8 in names:
-        rows.append(["trueodds int8 ÷ Q8_0", *(_lead(own, OURS_INT8, {PEER_INT8}) for own in rates.values())])
-    loaded = rates["loaded"][OURS] / rates["batch"][OURS]
-    return table(["", *RACE], rows) + f"\n\ntrueodds runs `loaded` at {loaded:.0%} of `batch`."
+def _throughput(entries: Sequence[Entry], standings: Standings, more: list[list[str]]) -> str:
+    rates, kl = standings
+    rows = [
+        [it.name, *(figure(own.get(it.name)) for own in rates.values()), f"{kl[it.name]:.1e}" if it.name in kl else "–"]
+        for it in entries
+    ]
+    for ours in (entry for entry in entries if entry.arithmetic):
+        if rivals := [it.name for it in entries if not it.arithmetic and it.bits == ours.bits]:
+            leads = (_lead(own, ours.name, rivals) for own in rates.values())
+            rows.append([f"{ours.name} ÷ best {ours.bits}-bit peer", *leads, ""])
+    return table(["", *rates, "Mean KL"], rows + more)
 
 
-def _lead(rates: dict[str, float], ours: str, rivals: set[str]) -> str:
+def _limits(entries: Sequence[Entry], standings: Standings, machine: Machine) -> list[list[str]]:
+    rows = []
+    for entry in entries:
+        if entry.arithmetic:
+            own = replace(machine, arithmetic=entry.arithmetic)
+            shares = (standings.rates[title][entry.name] / workload.limit(own) for title, workload in RACE.items())
+            rows.append([f"{entry.name}, share of its limit", *(f"{share:.0%}" for share in shares), ""])
+    return rows
+
+
+def _lead(rates: dict[str, float], ours: str, rivals: Sequence[str]) -> str:
     theirs = [rate for name, rate in rates.items() if name in rivals]
     return f"{rates[ours] / max(theirs):.2f}×" if theirs else "–"
 
@@ -100,4 +144,8 @@ def _lead(rates: dict[str, float], ours: str, rivals: set[str]) -> str:
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    products = "; ".join(
+        f"`{setting}` runs {layout.product}" for setting, layout in LAYOUTS.items() if setting != "fp32"
+    )
+    return f"{name}, {usable_cores()} cores, where {products}."

@@ -4,30 +4,34 @@ import argparse
 from argparse import Namespace
 from collections.abc import Callable
 
-from benchmarks import large_model, quantization, report, scoring_memory
+from benchmarks import large_model, report, scoring_memory
 from benchmarks.costs import costs
 from benchmarks.growth import growth
-from benchmarks.race import race
+from benchmarks.race import large_race, race
 from benchmarks.sampler import sampler_costs
 from benchmarks.speculation import speculation
 
 
 def _race(options: Namespace) -> str:
-    text, rates = race(options.rounds, options.peers, dict(pair.split("=", 1) for pair in options.url))
+    urls = dict(pair.split("=", 1) for pair in options.url)
+    return _charted("race", options, *race(options.rounds, options.peers, urls))
+
+
+def _charted(name: str, options: Namespace, text: str, standings: report.Standings) -> str:
     if options.write:
-        report.write_chart(rates)
+        report.write_chart(name, standings)
     return text
 
 
 SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "race": _race,
+    "large-race": lambda options: _charted("large-race", options, *large_race(options.peers)),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),
     "growth": lambda options: growth(options.rounds),
     "scoring-memory": lambda options: scoring_memory.measure(),
     "large-model": lambda options: large_model.measure(),
     "sampler": lambda options: sampler_costs(),
-    "quantization": lambda options: quantization.measure(),
 }
 
 
@@ -36,7 +40,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="the sections to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--url", action="append", default=[], metavar="NAME=URL", help="race this running server too")
-    parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out llama.cpp and vLLM")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out llama.cpp, OpenVINO and vLLM")
     parser.add_argument("--no-write", dest="write", action="store_false", help="leave the docs as they are")
     options = parser.parse_args()
     if options.rounds < 1 or not all("=" in pair for pair in options.url):

@@ -8,6 +8,7 @@ from benchmarks.client import Client, Json, together
 from benchmarks.limits import Machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def random_ids(count: int) -> list[int]:
@@ -81,7 +82,18 @@ class Scoring:
         return self.units / (time.perf_counter() - start)
 
 
-Workload = Generation | Scoring
+@dataclass(frozen=True)
+class Decoding:
+    """Output tokens a second of one stream, from its first token to its last."""
+
+    generation: Generation
+
+    def limit(self, machine: Machine) -> float:
+        context = self.generation.prompt + self.generation.new // 2
+        return 1 / machine.step_seconds(1, 1, context, context)
+
+
+Workload = Generation | Scoring | Decoding
 
 SOLO = Generation(streams=1, prompt=32, new=128)
 BATCH = Generation(streams=16, prompt=64, new=64)
@@ -101,4 +113,6 @@ RACE: dict[str, Workload] = {
     "loaded": Generation(streams=16, prompt=64, new=64, fields=LOADED_FIELDS),
     "prefill": PREFILL,
     "score": Scoring(),
+    "deep": Decoding(Generation(streams=1, prompt=4000, new=65)),
 }
+LARGE_RACE = {title: RACE[title] for title in ("solo", "batch", "prefill")}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trueodds.engine.config import EngineConfig
+from trueodds.engine.config import Arithmetic, EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.ops.protocol import Kernels
 from trueodds.ops.reference import ReferenceKernels
@@ -17,6 +17,8 @@ from trueodds.sampling.table import SamplingTable
 
 logger = logging.getLogger("trueodds.engine")
 
+_NARROWER: dict[Arithmetic, tuple[Arithmetic, ...]] = {"fp32": ("bf16", "int8"), "bf16": ("int8",), "int8": ()}
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -24,27 +26,43 @@ class Backend:
     make_sampler: Callable[[SamplingTable], Sampler]
     overlap: bool = False  # Whether a step is launched before the one before it is read.
     name: str = "custom kernels"
+    arithmetic: str = ""  # For people: what multiplies, if there is a choice.
+    portable_numbers: str = ""  # What its products multiply, if every processor gives them the same bits.
 
 
 def choose_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) -> Backend:
     if config.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("EngineConfig.device=cuda was given, but torch finds no CUDA device.")
     if config.device == "cpu" or not torch.cuda.is_available():
-        return _cpu_backend(threads)
-    if config.quantization is not None:
-        remedy = "add EngineConfig.device=cpu, or drop it"
-        raise StartupError(f"EngineConfig.quantization={config.quantization} runs on the CPU only: {remedy}.")
+        return _cpu_backend(config, weight_dtype, threads)
+    own_kv = ("auto", str(weight_dtype).removeprefix("torch."))
+    if setting := config.chosen(quantization=(None,), arithmetic=(None,), kv_cache_dtype=own_kv):
+        raise StartupError(f"{setting} runs on the CPU only: add EngineConfig.device=cpu, or drop it.")
     return cuda_backend(config, torch.device("cuda", torch.cuda.current_device()), weight_dtype)
 
 
-def _cpu_backend(threads: int) -> Backend:
+def _cpu_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) -> Backend:
     # Imported here, so that a start pays for only one of Numba and Triton.
+    from trueodds.ops.cpu.formats import choose_format
     from trueodds.ops.cpu.kernels import CpuKernels
     from trueodds.sampling.cpu.sampler import CpuSampler
 
-    kernels = CpuKernels(threads)
-    name = f"CPU kernels, {threads} thread{'s' * (threads > 1)}"
-    return Backend(kernels, lambda table: CpuSampler(table, kernels.workers), name=name)
+    asked, stored = config.arithmetic or "fp32", torch.int8 if config.weight_quantization else weight_dtype
+    kernels = CpuKernels(threads, asked, torch.float16 if config.float16_kv else torch.float32)
+    product = choose_format(stored, asked).product
+    line = str(product)
+    if product.numbers != asked:
+        line += f": the fastest here that are at least as exact as {asked}"
+    faster = [it for it in _NARROWER[asked] if choose_format(torch.int8 if it == "int8" else stored, it).product.fast]
+    if faster:
+        line += f". Faster on this processor, and less exact: EngineConfig.arithmetic={' or '.join(faster)}"
+    return Backend(
+        kernels,
+        lambda table: CpuSampler(table, kernels.workers),
+        name=f"CPU kernels, {threads} thread{'s' * (threads > 1)}",
+        arithmetic=line,
+        portable_numbers=product.numbers if product.numbers != "bf16" else "",
+    )
 
 
 def cuda_backend(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Backend:

@@ -3,8 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+Arithmetic = Literal["fp32", "bf16", "int8"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Device = Literal["auto", "cpu", "cuda"]
+KVCacheDType = Literal["auto", "float16", "float32"]
 Quantization = Literal["int8"]
 
 
@@ -19,6 +21,8 @@ class EngineConfig:
     device: Device = "auto"
     dtype: DType = "auto"
     quantization: Quantization | None = None
+    arithmetic: Arithmetic | None = None  # Of the CPU's matrix products. None is fp32.
+    kv_cache_dtype: KVCacheDType = "auto"  # On the CPU, float16 with narrow arithmetic and otherwise float32.
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -29,3 +33,18 @@ class EngineConfig:
     enforce_eager: bool = False
     exact: bool = False
     speculation: bool = True  # On the CPU's tuned path.
+
+    @property
+    def weight_quantization(self) -> Quantization | None:
+        return "int8" if self.arithmetic == "int8" else self.quantization
+
+    @property
+    def float16_kv(self) -> bool:
+        if self.kv_cache_dtype == "auto":
+            return self.arithmetic in ("bf16", "int8")
+        return self.kv_cache_dtype == "float16"
+
+    def chosen(self, **ordinary: tuple[str | None, ...]) -> str | None:
+        """The first of these settings whose value is not among its `ordinary` ones, as an error names it."""
+        unusual = (name for name, values in ordinary.items() if getattr(self, name) not in values)
+        return next((f"EngineConfig.{name}={getattr(self, name)}" for name in unusual), None)

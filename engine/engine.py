@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -52,13 +52,13 @@ class Engine:
 
         report("Compiling kernels (cached after the first start)")
         backend = backend or choose_backend(config, dtype, threads)
-        stored: torch.dtype = getattr(torch, config.quantization) if config.quantization else dtype
+        stored = torch.int8 if config.weight_quantization else dtype
         weight_bytes = backend.kernels.packed_bytes(parameters, stored)
         check_weights_fit(config, backend.kernels.device, weight_bytes)
 
         report("Loading weights")
         try:
-            model = load_model(checkpoint, backend.kernels, dtype, config.quantization, context)
+            model = load_model(checkpoint, backend.kernels, dtype, config, context)
             weights = describe_weights(parameters, stored, weight_bytes)
             self.plan = plan = make_plan(config, backend, model, context, weights)
             report("Warming up")
@@ -69,13 +69,26 @@ class Engine:
         torch.set_num_threads(1 if model.kernels_only else threads)
 
         self.vocab_size = model.vocab_size
+        self._formats = backend, model, dtype, stored
         balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / parameters
-        limits = {"blocks": plan.blocks, "rows": plan.max_num_seqs, "token_budget": plan.max_num_batched_tokens}
-        drafter = Drafter(balance) if plan.speculation else None
-        scheduler = partial(Scheduler, share_prefixes=model.paged, drafter=drafter)
-        self._loop = StepLoop(scheduler(Policy(), **limits), runner, overlap=backend.overlap)
+        scheduler = partial(
+            Scheduler,
+            blocks=plan.blocks,
+            rows=plan.max_num_seqs,
+            token_budget=plan.max_num_batched_tokens,
+            share_prefixes=model.paged,
+            drafter=Drafter(balance) if plan.speculation else None,
+        )
+        self._loop = StepLoop(scheduler(Policy()), runner, overlap=backend.overlap)
         self._warm_up()
-        self._loop.scheduler = scheduler(Policy(), **limits)  # With an empty cache, and totals of 0.
+        self._loop.scheduler = scheduler(Policy())  # With an empty cache, and totals of 0.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever the same request could get other bits. Its first use reads the model's files again."""
+        from trueodds.engine.fingerprint import engine_fingerprint  # Here, so that a bare GPU machine needs no xxhash.
+
+        return engine_fingerprint(self.checkpoint, *self._formats)
 
     def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""

@@ -7,7 +7,7 @@ import torch
 
 from trueodds.engine.backend import Backend
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
-from trueodds.engine.config import Device, DType, EngineConfig, Quantization
+from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.protocol import Model
@@ -49,7 +49,14 @@ class MemoryPlan:
 
 
 def check_config(config: EngineConfig) -> None:
-    for name, choices in (("device", Device), ("dtype", DType), ("quantization", Quantization)):
+    kinds = {
+        "device": Device,
+        "dtype": DType,
+        "quantization": Quantization,
+        "arithmetic": Arithmetic,
+        "kv_cache_dtype": KVCacheDType,
+    }
+    for name, choices in kinds.items():
         if (value := getattr(config, name)) not in (*get_args(choices), getattr(EngineConfig, name)):
             raise StartupError(f"EngineConfig.{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
     for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory", "cpu_memory"):
@@ -113,8 +120,9 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
         ("Device", f"{card}: {backend.name}"),
         ("Model path", model.description),
         ("Weights", weights if model.kernels_only else f"{weights} or more"),  # torch may hold some wider.
+        *([("Arithmetic", backend.arithmetic)] if backend.arithmetic and model.kernels_only else []),
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
-        ("KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * block_bytes)}"),
+        ("KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * block_bytes)}, {_name(kernels.kv_dtype)}"),
         ("Batch", f"up to {sequences:,} sequences and {tokens:,} tokens a step"),
         ("Speculation", "n-gram lookup" if speculation else "off"),
         ("Same bits", _same_bits(model.kernels_only, kernels.batch_invariant, config.exact or on_cpu)),
@@ -123,7 +131,7 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
 
 
 def describe_weights(parameters: int, format: torch.dtype, size: int) -> str:
-    return f"{parameters / 1e6:,.0f} M parameters, {str(format).removeprefix('torch.')}, {_size(size)}"
+    return f"{parameters / 1e6:,.0f} M parameters, {_name(format)}, {_size(size)}"
 
 
 def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_context: int) -> int:
@@ -159,6 +167,10 @@ def _same_bits(kernels_only: bool, invariant: bool, asked: bool) -> str:
     if invariant:
         return "promised"
     return "not promised with these kernels" if asked else "not promised without EngineConfig.exact"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _size(count: int) -> str:

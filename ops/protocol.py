@@ -11,6 +11,7 @@ from torch import Tensor
 from trueodds.ops.batch import Batch, Spans
 
 Activation = Literal["silu", "gelu_tanh"]
+Arithmetic = Literal["fp32", "bf16", "int8"]
 Forward = Callable[[Batch], Tensor]
 
 
@@ -81,7 +82,10 @@ class Kernels(Protocol[Weight, Pool]):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations and KV."""
+        """Of activations."""
+
+    @property
+    def kv_dtype(self) -> torch.dtype: ...
 
     @property
     def batch_invariant(self) -> bool:

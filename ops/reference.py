@@ -52,6 +52,10 @@ class ReferenceKernels:
     dtype: torch.dtype = torch.float32
 
     @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
     def batch_invariant(self) -> bool:
         return False
 

@@ -13,7 +13,7 @@ import typer
 from pydantic import ByteSize, Field, TypeAdapter
 
 from trueodds.engine import LogprobsMode, StartupError
-from trueodds.engine.config import Device, DType, EngineConfig, Quantization
+from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization
 from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.text.dates import parse_date
 
@@ -95,6 +95,16 @@ class ServeFlags:
     device: Annotated[Device, _engine("cpu, cuda, or auto for a GPU if there is one.", metavar="KIND")] = (
         EngineConfig.device
     )
+    arithmetic: Annotated[
+        Arithmetic | None,
+        _engine(
+            "The CPU's matrix products: fp32 (the default), bf16, or int8, which quantizes the weights.", metavar="KIND"
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        KVCacheDType,
+        _engine("On the CPU: float32, float16, or auto for float16 with bf16 or int8 arithmetic.", metavar="TYPE"),
+    ] = EngineConfig.kv_cache_dtype
     threads: Annotated[int | None, _engine("CPU threads. Default: the cores that the cgroup allows.", **_COUNT)] = None
     kv_cache_memory: Annotated[int | None, _engine("The KV pool's size. Default: from free memory.", **_bytes())] = None
     cpu_memory: Annotated[

@@ -1,45 +1,67 @@
-"""usage: drive_llama_cpp.py GGUF THREADS. For each line "STREAMS PROMPT NEW", prints when each step had ended."""
+"""usage: drive_llama_cpp.py GGUF THREADS. Drives llama.cpp's batched decoding, with its default settings."""
 
+import functools
 import json
 import random
 import sys
 import time
+from typing import Any
 
 import llama_cpp
+import numpy as np
 from llama_cpp._logger import set_verbose
 
-STREAMS, CONTEXT, BATCH = 16, 2048, 2048
+BATCH = 4096
 
 
-def main(path: str, threads: int) -> None:
-    set_verbose(False)
-    llama_cpp.llama_backend_init()
-    model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, settings.n_seq_max, settings.n_batch = STREAMS * CONTEXT, STREAMS, BATCH
-    settings.n_threads = settings.n_threads_batch = threads
-    context = llama_cpp.llama_init_from_model(model, settings)
-    batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
+class Driver:
+    def __init__(self, path: str, threads: int) -> None:
+        set_verbose(False)
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+        self._threads, self._batch = threads, llama_cpp.llama_batch_init(BATCH, 0, 1)
+        self._contexts = functools.cache(self._new_context)
 
-    def decode(streams: int, positions: range) -> None:
-        places = [(stream, position) for stream in range(streams) for position in positions]
-        batch.n_tokens = len(places)
-        for at, (stream, position) in enumerate(places):
-            batch.token[at], batch.pos[at] = random.randrange(300, 40000), position
-            batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = 1, stream, position == positions[-1]
+    def generate(self, prompts: list[list[int]], new: int) -> list[list[float]]:
+        length = len(prompts[0])
+        context = self._empty_context(len(prompts), length + new)
+        start, ends = time.perf_counter(), []
+        for step in range(new):
+            tokens = [[random.randrange(300, 40000)] for _ in prompts] if step else prompts
+            self._decode(context, tokens, length + step - 1 if step else 0, all_logits=False)
+            llama_cpp.llama_get_logits_ith(context, -1)
+            ends.append(time.perf_counter() - start)
+        return [ends] * len(prompts)
+
+    def save_logits(self, ids: list[int], logits_file: str) -> None:
+        context = self._empty_context(1, len(ids))
+        self._decode(context, [ids], 0, all_logits=True)
+        width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        np.save(logits_file, np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(ids), width)))
+
+    def _empty_context(self, streams: int, length: int) -> Any:
+        context = self._contexts(streams, length + -length % 256)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        return context
+
+    def _new_context(self, streams: int, length: int) -> Any:
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max, settings.n_batch = streams * length, streams, BATCH
+        settings.n_threads = settings.n_threads_batch = self._threads
+        return llama_cpp.llama_init_from_model(self._model, settings)
+
+    def _decode(self, context: Any, tokens: list[list[int]], first: int, all_logits: bool) -> None:
+        batch, length = self._batch, len(tokens[0])
+        batch.n_tokens = len(tokens) * length
+        for at in range(batch.n_tokens):
+            stream, index = divmod(at, length)
+            batch.token[at], batch.pos[at] = tokens[stream][index], first + index
+            batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = 1, stream, all_logits or index == length - 1
         if status := llama_cpp.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
-        llama_cpp.llama_get_logits_ith(context, -1)
-
-    for line in sys.stdin:
-        streams, prompt, new = map(int, line.split())
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-        start, ends = time.perf_counter(), []
-        for positions in (range(prompt), *(range(at, at + 1) for at in range(prompt, prompt + new - 1))):
-            decode(streams, positions)
-            ends.append(time.perf_counter() - start)
-        print(json.dumps(ends), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    driver = Driver(sys.argv[1], int(sys.argv[2]))
+    for request in map(json.loads, sys.stdin):
+        print(json.dumps(driver.generate(**request) if "new" in request else driver.save_logits(**request)), flush=True)

@@ -1,4 +1,4 @@
-"""usage: write_gguf.py FOLDER BF16|Q8_0 OUT. Converts a bf16 Llama with a tied head, without its vocabulary."""
+"""usage: write_gguf.py FOLDER BF16|F16|Q8_0 OUT. Converts a bf16 Llama with a tied head, without its vocabulary."""
 
 import json
 import sys

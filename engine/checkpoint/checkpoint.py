@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer
+from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer, small_files
 from trueodds.engine.checkpoint.settings import read_config, read_object, rope_settings, rope_switch, stated_eos_ids
 from trueodds.engine.checkpoint.tokenizer import read_tokenizer
-from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.checkpoint.weights import Weights, weight_files
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.
@@ -45,6 +45,10 @@ class Checkpoint:
         width = getattr(config.get_text_config(decoder=True), "vocab_size", None) or math.inf
         eos = frozenset(token for token in eos if 0 <= token < width)
         return cls(model, folder, config, tokenizer, generation, eos, limit, weights, trust_remote_code)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*small_files(self.folder, with_code=self.trust_remote_code), *weight_files(self.folder)]
 
     @property
     def text_config(self) -> PreTrainedConfig:

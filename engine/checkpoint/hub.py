@@ -28,6 +28,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any(file.is_file() for pattern in _VOCABULARIES for file in folder.glob(pattern))
 
 
+def small_files(folder: Path, *, with_code: bool) -> list[Path]:
+    """What a model is read from, beside its weights."""
+    return sorted({file for pattern in _small_patterns(with_code) for file in folder.glob(pattern) if file.is_file()})
+
+
 def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Callable[[Path], object]) -> Path:
     """A cached model is served as it is, with no call to the hub. `vet` is called before weights are fetched."""
     path = Path(model).expanduser()
@@ -41,7 +46,7 @@ def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Calla
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(cached, str) and _is_complete(Path(cached).parent, with_code):
             return Path(cached).parent
-        folder = _download(model, revision, [*_SMALL_FILES, *(["*.py"] if with_code else [])])
+        folder = _download(model, revision, _small_patterns(with_code))
         vet(folder)
         # The weights come last, so that a cache that has them has the rest too.
         for name in WEIGHT_NAMES:
@@ -50,6 +55,10 @@ def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Calla
             if weight_files(folder, (name,)):
                 break
         return folder
+
+
+def _small_patterns(with_code: bool) -> list[str]:
+    return [*_SMALL_FILES, *(["*.py"] if with_code else [])]
 
 
 def _is_complete(folder: Path, with_code: bool) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trueodds.ops.cpu.attention_tiles import ATTENTION_ROWS, ATTENTION_WIDTH, CHAIN, add_values, score_keys
 from trueodds.ops.cpu.calls import Floats, address, decode, on_stack
 from trueodds.ops.cpu.elementary import exp, tanh
 from trueodds.ops.cpu.jit import inline, native
@@ -29,18 +30,17 @@ from trueodds.ops.cpu.simd import (
     store,
     store_first,
 )
-from trueodds.ops.cpu.target import CACHE_LINE, LANES
-from trueodds.ops.cpu.tiles import ATTENTION_ROWS, ATTENTION_WIDTH, add_values, score_keys
+from trueodds.ops.cpu.target import CACHE_LINE, LANES, SUM_LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Attention
 
 _SEGMENT = 256
-_SEGMENT_BLOCKS, _TILE_BLOCKS = _SEGMENT // BLOCK_SIZE, ATTENTION_WIDTH // BLOCK_SIZE
+_SEGMENT_BLOCKS, _TILE_BLOCKS = _SEGMENT // BLOCK_SIZE, CHAIN // BLOCK_SIZE
 _TASK_ROWS = 48
 _LOWEST = np.finfo(np.float32).min  # Finite, so that a segment that a row cannot see scales it by exactly 1.
 # A row of scratch: a segment's scores, the highest so far, the weights' sums by lane, then the query and the total.
-_HIGHEST, _WEIGHT, _QUERY = _SEGMENT, _SEGMENT + LANES, _SEGMENT + 2 * LANES
+_HIGHEST, _WEIGHT, _QUERY = _SEGMENT, _SEGMENT + SUM_LANES, _SEGMENT + 2 * SUM_LANES
 
 
 class Tasks(NamedTuple):
@@ -117,14 +117,15 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
         else:  # Probably what the next task will read.
             other, other_head = (task + count) % tokens, (task + count) // tokens % pages.kv_heads
             _find_blocks(pages, pages.rows[other], other_head, 0, pages.positions[other] + 1, ahead, _TILE_BLOCKS)
-        _score_segment(scratch, rows, tasks.stride, width, blocks, first, last)
+        _score_segment(scratch, rows, tasks.stride, width, pages.item, blocks, first, last)
+        aligned = first - first % SUM_LANES
         for index in range(count):
             seen = position + index + 1 - start
             for row in range(index * tasks.group, (index + 1) * tasks.group):
-                _bound(call, at(scratch, row * tasks.stride), first - first % LANES, last, seen - call.window, seen)
+                _bound(call, at(scratch, row * tasks.stride), aligned, last, seen - call.window, seen)
         for row in range(rows):
-            _weigh(call, at(scratch, row * tasks.stride), first - first % LANES, last)
-        _add_segment(scratch, rows, tasks, width, blocks, ahead, first, last)
+            _weigh(call, at(scratch, row * tasks.stride), aligned, last)
+        _add_segment(scratch, rows, tasks, width, pages.item, blocks, ahead, first, last)
 
     for index in range(count):
         for member in range(tasks.group):
@@ -134,7 +135,10 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
 
 @inline
 def _end_row(call: AttendCall, own: Pointer, out: Pointer) -> None:
-    share, width = np.float32(1) / reduce_sum(load(own, _WEIGHT)), call.pages.head_dim
+    weights = load(own, _WEIGHT)
+    for lane in range(LANES, SUM_LANES, LANES):
+        weights += load(own, _WEIGHT + lane)
+    share, width = np.float32(1) / reduce_sum(weights), call.pages.head_dim
     for column in range(0, width, LANES):
         store_first(out, column, width - column, load(own, call.tasks.total + column) * share)
 
@@ -143,7 +147,8 @@ def _end_row(call: AttendCall, own: Pointer, out: Pointer) -> None:
 def _begin_row(call: AttendCall, own: Pointer, query: Pointer) -> None:
     zeros = splat(np.float32(0))
     own[_HIGHEST] = _LOWEST
-    store(own, _WEIGHT, zeros)
+    for lane in range(0, SUM_LANES, LANES):
+        store(own, _WEIGHT + lane, zeros)
     for column in range(0, call.tasks.total - _QUERY, LANES):
         store(own, _QUERY + column, load_first(query, column, call.pages.head_dim - column, 0.0) * call.scale)
         store(own, call.tasks.total + column, zeros)
@@ -158,35 +163,43 @@ def _find_blocks(pages: Pages, row: int, head: int, start: int, end: int, addres
 
 @native
 def _score_segment(
-    scratch: Pointer, rows: int, stride: int, width: int, blocks: Pointer, first: int, last: int
+    scratch: Pointer, rows: int, stride: int, width: int, item: int, blocks: Pointer, first: int, last: int
 ) -> None:
     """Each tile of rows fetches a share of the next keys, or of the first values, so that memory never idles."""
-    begin, pace = first - first % ATTENTION_WIDTH, -(-4 * BLOCK_SIZE // -(-rows // ATTENTION_ROWS))
+    begin, pace = first - first % ATTENTION_WIDTH, -(-item * BLOCK_SIZE // -(-rows // ATTENTION_ROWS))
     for key in range(begin, last, ATTENTION_WIDTH):
         following, done = (
-            (key + ATTENTION_WIDTH, 0) if key + ATTENTION_WIDTH < last else (begin, 4 * BLOCK_SIZE * width)
+            (key + ATTENTION_WIDTH, 0) if key + ATTENTION_WIDTH < last else (begin, item * BLOCK_SIZE * width)
         )
         for row in range(0, rows, ATTENTION_ROWS):
             own, tile = at(scratch, row * stride), min(ATTENTION_ROWS, rows - row)
             fetch = at(blocks, following // BLOCK_SIZE), done, pace
-            score_keys(tile, at(own, _QUERY), at(own, key), at(blocks, key // BLOCK_SIZE), (width, stride), fetch)
+            score_keys(tile, at(own, _QUERY), at(own, key), at(blocks, key // BLOCK_SIZE), (width, stride, item), fetch)
             done += width * pace
 
 
 @native
 def _add_segment(
-    scratch: Pointer, rows: int, tasks: Tasks, width: int, blocks: Pointer, ahead: Pointer, first: int, last: int
+    scratch: Pointer,
+    rows: int,
+    tasks: Tasks,
+    width: int,
+    item: int,
+    blocks: Pointer,
+    ahead: Pointer,
+    first: int,
+    last: int,
 ) -> None:
     """As `_score_segment`, for the values. After the last come the keys of the blocks `ahead`."""
-    half, pace = 4 * BLOCK_SIZE * width, -(-4 * BLOCK_SIZE // -(-rows // ATTENTION_ROWS))
-    for key in range(first - first % ATTENTION_WIDTH, last, ATTENTION_WIDTH):
-        start, stop = max(key, first), min(key + ATTENTION_WIDTH, last)
+    half, pace = item * BLOCK_SIZE * width, -(-item * ATTENTION_WIDTH // (_TILE_BLOCKS * -(-rows // ATTENTION_ROWS)))
+    for key in range(first - first % CHAIN, last, CHAIN):
+        start, stop = max(key, first), min(key + CHAIN, last)
         following, done = (at(blocks, stop // BLOCK_SIZE), half) if stop < last else (ahead, 0)
         end = done + half
         for row in range(0, rows, ATTENTION_ROWS):
             own, tile = at(scratch, row * tasks.stride), min(ATTENTION_ROWS, rows - row)
             for column in range(0, width, ATTENTION_WIDTH):
-                sizes = start, stop, column, width, tasks.stride
+                sizes = start, stop, column, width, tasks.stride, item
                 add_values(tile, own, at(own, tasks.total + column), blocks, sizes, (following, done, pace))
                 done += (stop - start) * pace
         for missed in range(done, end, CACHE_LINE):
@@ -210,7 +223,8 @@ def _bound(call: AttendCall, own: Pointer, first: int, last: int, low: int, high
         highests = maximum(load(own, key), highests)
     highest = own[_HIGHEST] = reduce_max(highests)
     factor = exp(before - highest)
-    store(own, _WEIGHT, load(own, _WEIGHT) * factor)
+    for lane in range(_WEIGHT, _WEIGHT + SUM_LANES, LANES):
+        store(own, lane, load(own, lane) * factor)
     for column in range(call.tasks.total, call.tasks.total + call.pages.head_dim, LANES):
         store(own, column, load(own, column) * factor)
 
@@ -218,9 +232,11 @@ def _bound(call: AttendCall, own: Pointer, first: int, last: int, low: int, high
 @inline
 def _weigh(call: AttendCall, own: Pointer, first: int, last: int) -> None:
     """Turns a row's scores into weights. Separate from `_bound`, so that rows do not wait for each other."""
-    highest, sums = own[_HIGHEST], load(own, _WEIGHT)
-    for key in range(first, last, LANES):
-        weights = exp(load(own, key) - highest)
-        store(own, key, weights)
-        sums += weights
-    store(own, _WEIGHT, sums)
+    highest = own[_HIGHEST]
+    for lane in range(0, SUM_LANES, LANES):
+        sums = load(own, _WEIGHT + lane)
+        for key in range(first + lane, last, SUM_LANES):
+            weights = exp(load(own, key) - highest)
+            store(own, key, weights)
+            sums += weights
+        store(own, _WEIGHT + lane, sums)

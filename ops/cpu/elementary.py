@@ -1,17 +1,16 @@
-"""Functions of fp32 vectors. A lane's result depends on that lane alone."""
-
-import math
+"""Elementary functions of our own: a C library's last bits differ between processors."""
 
 import numpy as np
 
-from trueodds.ops.cpu.jit import inline
+from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.simd import Vector, bitcast, fma, maximum, minimum, select
 
 # Adding this rounds to an integer, which is left in the low bits together with fp32's exponent bias.
 _ROUNDER = 1.5 * 2**23 + 127
-_LOG2_E = math.log2(math.e)
-_LN2_HIGH = float(np.float32(math.log(2)))
-_LN2_LOW = math.log(2) - _LN2_HIGH
+_LN2, _LOG2_E = 0.6931471805599453, 1.4426950408889634
+_LN2_HIGH = float(np.float32(_LN2))
+_LN2_LOW = _LN2 - _LN2_HIGH
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 # e**r = 1 + r + r**2 * P(r) on |r| <= ln(2) / 2, where P interpolates at Chebyshev's nodes.
 _P0, _P1, _P2, _P3, _P4 = 0.5, 0.16666578, 0.041666556, 0.008363173, 0.0013926176
 
@@ -39,3 +38,15 @@ def tanh(x: Vector) -> Vector:
     power, fraction = _split_exp(minimum(40.0, maximum(-40.0, x + x)))
     less_one = fma(power, fraction, power - 1.0)
     return less_one / (less_one + 2.0)
+
+
+@native
+def log(x: float) -> float:
+    """Of one positive, normal fp64, within 3 ulp. With x = m * 2**n and s = (m - 1) / (m + 1), log m is 2 atanh s."""
+    bits = np.float64(x).view(np.int64)
+    n = (bits - _SQRT_HALF_BITS) >> 52
+    m = np.int64(bits - (n << 52)).view(np.float64)
+    s, series = (m - 1) / (m + 1), 0.0
+    for odd in range(21, 0, -2):
+        series = series * (s * s) + 2 / odd
+    return float(n * _LN2 + s * series)

@@ -37,6 +37,11 @@ def elementwise(builder: Any, name: str, *vectors: Any) -> Any:
     return call(builder, f"llvm.{name}.{suffix(vectors[0].type)}", vectors[0].type, vectors)
 
 
+def reduce(builder: Any, name: str, integers: Any) -> Any:
+    """For integers only: LLVM chooses the order, which would change a sum of floats."""
+    return call(builder, f"llvm.vector.reduce.{name}.{suffix(integers.type)}", integers.type.element, [integers])
+
+
 def shuffle(builder: Any, vector: Any, lanes: Sequence[int], second: Any = None) -> Any:
     """The chosen `lanes` of `vector` followed by `second`."""
     second = vector.type(ir.Undefined) if second is None else second

@@ -5,15 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, Integers, address, decode, on_stack
-from trueodds.ops.cpu.formats import CHUNK, PANEL
+from trueodds.ops.cpu.chunks import read_output
+from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
+from trueodds.ops.cpu.rounding import BLOCK
 from trueodds.ops.cpu.simd import Pointer, at, load_first, store_first
 from trueodds.ops.cpu.target import LANES
-from trueodds.ops.cpu.tiles import read_chunk
 from trueodds.ops.cpu.weights import PackedWeight
 from trueodds.ops.cpu.workers import for_each
-
-_CHUNK_WEIGHTS = CHUNK * PANEL
 
 
 @inline
@@ -43,13 +42,14 @@ def run_embed(arguments: int, tokens: int, team: int) -> int:
 @native
 def _embed_token(token: int, thread: int, arguments: int) -> None:
     call = decode(arguments, EmbedCall)
-    table, weights = call.table, on_stack(_CHUNK_WEIGHTS, np.float32)
+    table, weights = call.table, on_stack(BLOCK, np.float32)
     panel, lane = call.ids[token] // PANEL, call.ids[token] % PANEL
     for chunk in range(table.chunks):
-        read_chunk(table.format_index, at(table.data, (panel * table.chunks + chunk) * table.chunk_bytes), weights)
-        first = token * table.inputs + chunk * CHUNK
-        for step in range(min(CHUNK, table.inputs - chunk * CHUNK)):
-            value = weights[step * PANEL + lane] * call.scale
+        source = at(table.data, (panel * table.chunks + chunk) * table.chunk_bytes)
+        read_output(table.format_index, source, lane, weights)
+        first = token * table.inputs + chunk * table.chunk
+        for step in range(min(table.chunk, table.inputs - chunk * table.chunk)):
+            value = weights[step] * call.scale
             call.out[first + step] = value + call.residual[first + step] if address(call.residual) else value
 
 

@@ -1,17 +1,20 @@
-"""The kernel protocol on the CPU. Activations, sums and KV are fp32; each matrix keeps its own format."""
+"""The kernel protocol on the CPU. Activations between kernels are fp32; each matrix keeps its own format."""
 
+import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Spans
 from trueodds.ops.cpu import calls
 from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
-from trueodds.ops.cpu.formats import CHUNK, FORMATS, PANEL, format_index
+from trueodds.ops.cpu.formats import PANEL, choose_format
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
-from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, split_into_groups
+from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, scratch_shape
 from trueodds.ops.cpu.memory import Arena, reserve
 from trueodds.ops.cpu.norms import NormCall, norm_fields, run_norm
 from trueodds.ops.cpu.pool import UNLIMITED, CpuPool
@@ -20,7 +23,9 @@ from trueodds.ops.cpu.rotary import StoreCall, run_store
 from trueodds.ops.cpu.target import CACHE_LINE
 from trueodds.ops.cpu.weights import PackedWeight, allocate_weight, fill_weight
 from trueodds.ops.cpu.workers import Workers
-from trueodds.ops.protocol import Attention, Forward, Matrix, Norm
+from trueodds.ops.protocol import Arithmetic, Attention, Forward, Matrix, Norm
+
+logger = logging.getLogger("trueodds.engine")
 
 
 class CpuKernels:
@@ -30,20 +35,25 @@ class CpuKernels:
     dtype = torch.float32
     batch_invariant = True
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, arithmetic: Arithmetic = "fp32", kv_dtype: torch.dtype = torch.float32) -> None:
         self.workers = Workers(threads)
+        self.kv_dtype = kv_dtype
+        self._arithmetic = arithmetic
         self._arena = Arena()
-        self._logits = torch.empty(0, dtype=self.dtype)
+        self._clamped, self._warned = np.zeros(1, np.int32), False
+        self._logits = self._bands = torch.empty(0, dtype=self.dtype)
         self._recording: Recording | None = None
 
     def pack(self, matrix: Matrix, into: PackedWeight | None = None) -> PackedWeight:
-        return fill_weight(into or allocate_weight(matrix, self._arena), matrix)
+        layout = choose_format(matrix.format, self._arithmetic)
+        return fill_weight(into or allocate_weight(matrix, layout, self._arena), matrix, layout)
 
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
-        return parameters * FORMATS[format_index(format)].chunk_bytes // (CHUNK * PANEL)
+        layout = choose_format(format, self._arithmetic)
+        return parameters * layout.chunk_bytes // (layout.chunk * PANEL)
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> CpuPool:
-        return CpuPool(layers, blocks, self.workers)
+        return CpuPool(layers, blocks, self.kv_dtype, torch.from_numpy(self._clamped), self.workers)
 
     def embed(self, ids: Tensor, table: PackedWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         out = self._result(len(ids), table.inputs, residual)
@@ -59,12 +69,12 @@ class CpuKernels:
     def linear(
         self, x: Tensor, weight: PackedWeight, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        out = self._result(len(x), weight.outputs, residual)
-        if out.data_ptr() == x.data_ptr():  # Rows are still being read while others are written.
-            out = self._empty(*out.shape)
-        return self._matmul(x, weight, norm, residual, out, None)
+        return self._matmul(x, weight, norm, residual, self._result(len(x), weight.outputs, residual), None)
 
     def logits(self, x: Tensor, weight: PackedWeight, *, soft_cap: float | None = None) -> Tensor:
+        if self._clamped[0] and not self._warned:
+            self._warned = True
+            logger.warning("Keys or values beyond ±65504 were clamped, which moves the odds. Use a float32 KV cache.")
         size = x.shape[0] * weight.outputs
         if size > self._logits.shape[0]:  # Kept, since fresh pages cost as much as the arithmetic.
             self._logits = reserve(2 * 4 * size).view(self.dtype)
@@ -115,9 +125,10 @@ class CpuKernels:
         cap: float | None,
     ) -> Tensor:
         tokens, _ = _shape(x, weight.inputs)
-        threads, (width, bands) = self.workers.count, split_into_groups(weight)
-        scratch, fused = self._empty(threads, width), norm_fields(norm, weight.inputs)
-        call = MatmulCall(x, residual, out, scratch, threads, width, bands, cap or 0.0, fused, weight)
+        if (size := math.prod(scratch_shape(tokens, weight))) > self._bands.shape[0]:
+            self._bands = reserve(2 * 4 * size).view(self.dtype)
+        fused = norm_fields(norm, weight.inputs)
+        call = MatmulCall(x, residual, out, self._bands, self.workers.count, cap or 0.0, fused, weight)
         self._call(run_matmul, tokens, call)
         return out
 

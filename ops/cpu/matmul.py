@@ -1,8 +1,8 @@
 """out = residual + cap(activation(norm(x) @ weight + bias)), over packed weights.
 
-Rows go in bands, each as tall as a tile, and bands in groups that fit a core's cache. A task multiplies one group by
-one tile's panels. A thread norms a group into scratch of its own when it first meets it, and finishes each tile's sums
-while they are still in the nearest cache.
+Rows go in bands, each as tall as a tile, and bands in groups that fit a core's cache. First the threads norm the rows,
+round them if the products are narrow, and lay them out. Then a task multiplies one group by one tile's panels, and
+finishes each tile's sums while they are still in the nearest cache.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, address, decode, on_stack
+from trueodds.ops.cpu.chunks import round_chunk
 from trueodds.ops.cpu.elementary import exp, tanh
-from trueodds.ops.cpu.formats import CHUNK, PANEL
+from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.norms import NormFields, moments, normed
-from trueodds.ops.cpu.simd import Pointer, at, fma, load, load_first, prefetch, store, store_first
+from trueodds.ops.cpu.rounding import BLOCK
+from trueodds.ops.cpu.simd import Pointer, at, fma, load, load_first, pointer, prefetch, store, store_first
 from trueodds.ops.cpu.target import LANES
 from trueodds.ops.cpu.tiles import FULL_PACE, MATMUL_ROWS, PREFETCH_BYTES, multiply, shape_of
 from trueodds.ops.cpu.weights import PackedWeight
@@ -22,28 +24,24 @@ from trueodds.ops.cpu.workers import for_each
 
 _CACHED_X_BYTES = 384 * 2**10  # Of a core's second-level cache.
 _FEWEST_BANDS = 4  # With fewer, reading the weights would take longer than multiplying them.
+_OWN_BANDS = 8  # With so many for each thread, it keeps to the rows that it laid out.
 _TILE_SUMS = MATMUL_ROWS * PANEL
-_BANDS = 32
 
 
 class MatmulCall(NamedTuple):
     x: Floats
     residual: Floats
     out: Floats
-    scratch: Floats  # For each thread: which group it holds, then from _BANDS on [bands][chunks][height][CHUNK].
+    bands: Floats  # Scratch of `scratch_shape`, for [bands][chunks][height][x_bytes].
     threads: int
-    scratch_width: int
-    group_bands: int  # The most bands in a group.
     soft_cap: float  # 0 for none.
     norm: NormFields
     weight: PackedWeight
 
 
-def split_into_groups(weight: PackedWeight) -> tuple[int, int]:
-    """`scratch_width` and `group_bands`."""
-    band = MATMUL_ROWS * weight.chunks * CHUNK
-    bands = max(_FEWEST_BANDS, _CACHED_X_BYTES // (4 * band))
-    return _BANDS + bands * band, bands
+def scratch_shape(tokens: int, weight: PackedWeight) -> tuple[int, int]:
+    """In floats. The last band has room for a whole tile."""
+    return tokens + MATMUL_ROWS, weight.chunks * weight.x_bytes // 4
 
 
 @inline
@@ -55,15 +53,32 @@ def run_matmul(arguments: int, tokens: int, team: int) -> int:
     if tokens == 0:
         return 0
     call = decode(arguments, MatmulCall)
-    bands = _ceil(tokens, MATMUL_ROWS)
-    height, groups = _ceil(tokens, bands), _ceil(bands, call.group_bands)
+    weight, bands = call.weight, _ceil(tokens, call.weight.tallest_tile)
+    height = _ceil(tokens, bands)
+    groups = _ceil(bands, max(_FEWEST_BANDS, _CACHED_X_BYTES // (height * weight.chunks * weight.x_bytes)))
+    if bands >= _OWN_BANDS * call.threads:
+        groups = _ceil(groups, call.threads) * call.threads
     # A multiple of the threads, so that they finish together.
-    columns = _ceil(call.weight.panels, _ceil(call.weight.widest_tile, height) * call.threads) * call.threads
-    columns = min(columns, call.weight.panels)
-    for thread in range(call.threads):
-        call.scratch[thread * call.scratch_width] = -1
+    columns = min(weight.panels, _ceil(weight.panels, _ceil(weight.widest_tile, height) * call.threads) * call.threads)
+    for_each(team, tokens, _lay_out_row, (arguments, height))
     for_each(team, groups * columns, _multiply_group, (arguments, tokens, height, groups, columns))
     return 0
+
+
+@native
+def _lay_out_row(row: int, thread: int, arguments: int, height: int) -> None:
+    call = decode(arguments, MatmulCall)
+    weight, width, floats = call.weight, call.weight.inputs, on_stack(BLOCK, np.float32)
+    x, within = at(call.x, row * width), row % height
+    mean, factor = moments(x, width, call.norm)
+    for chunk in range(weight.chunks):
+        place = (row - within) * weight.chunks + chunk * height + within
+        target, first = pointer(address(call.bands) + place * weight.x_bytes, np.float32), chunk * weight.chunk
+        for column in range(0, weight.chunk, LANES):
+            prefetch(x, width + first + column)
+            values = normed(x, first + column, width, call.norm, mean, factor)
+            store(floats if weight.rounds else target, column, values)
+        round_chunk(weight.format_index, floats, target, False)
 
 
 @native
@@ -71,13 +86,9 @@ def _multiply_group(
     task: int, thread: int, arguments: int, tokens: int, height: int, groups: int, columns: int
 ) -> None:
     call = decode(arguments, MatmulCall)
-    weight, scratch, sums = call.weight, at(call.scratch, thread * call.scratch_width), on_stack(_TILE_SUMS, np.float32)
+    weight, sums = call.weight, on_stack(_TILE_SUMS, np.float32)
     group, column, bands = task // columns, task % columns, _ceil(tokens, height)
     first, end = bands * group // groups * height, min(tokens, bands * (group + 1) // groups * height)
-    if scratch[0] != group:
-        scratch[0] = group
-        _lay_out(arguments, at(scratch, _BANDS), first, end, height)
-
     panel = weight.panels * column // columns
     panels = weight.panels * (column + 1) // columns - panel
     passes, panel_bytes = _ceil(end - first, height), weight.chunks * weight.chunk_bytes
@@ -85,27 +96,14 @@ def _multiply_group(
     # One pass fetches just ahead of itself. Several share the fetching of the next panel, so memory never idles.
     ahead, pace = weights + (PREFETCH_BYTES // panels if passes == 1 else panel_bytes), _ceil(FULL_PACE, passes)
     for row in range(first, end, height):
-        rows, x = min(height, end - row), address(at(scratch, _BANDS + (row - first) * weight.chunks * CHUNK))
+        rows, x = min(height, end - row), address(call.bands) + row * weight.chunks * weight.x_bytes
         for index in range(row, row + rows):
             prefetch(call.out, index * weight.outputs + (panel * PANEL >> weight.gated))
             prefetch(call.out, index * weight.outputs + ((panel * PANEL + LANES) >> weight.gated))
-        shape = shape_of(rows, panels, passes == 1)
-        multiply(weight.tiles, (shape, x, 4 * height * CHUNK, weights, weight.chunks, address(sums), ahead, pace))
+        shape, x_chunk_bytes = shape_of(rows, panels, passes == 1), height * weight.x_bytes
+        multiply(weight.tiles, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
         ahead += panel_bytes * pace // FULL_PACE
         _finish(call, sums, row, rows, panel, panels)
-
-
-@native
-def _lay_out(arguments: int, bands: Pointer, first: int, end: int, height: int) -> None:
-    call = decode(arguments, MatmulCall)
-    width, padded = call.weight.inputs, call.weight.chunks * CHUNK
-    for row in range(end - first):
-        x, target = at(call.x, (first + row) * width), at(bands, (row - row % height) * padded + row % height * CHUNK)
-        mean, factor = moments(x, width, call.norm)
-        for column in range(0, padded, LANES):
-            prefetch(x, width + column)
-            within = column % CHUNK
-            store(target, (column - within) * height + within, normed(x, column, width, call.norm, mean, factor))
 
 
 @inline

@@ -8,7 +8,7 @@ import numpy as np
 from trueodds.ops.cpu.calls import Floats, address, decode
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.simd import Pointer, Vector, at, fma, load_first, reduce_sum, splat, store_first
-from trueodds.ops.cpu.target import LANES
+from trueodds.ops.cpu.target import LANES, SUM_LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.protocol import Norm
 
@@ -31,17 +31,25 @@ def norm_fields(norm: Norm | None, width: int) -> NormFields:
 @native
 def moments(x: Pointer, width: int, norm: NormFields) -> tuple[np.float32, np.float32]:
     """What `normed` subtracts from the row x, and what it then multiplies by."""
-    mean, total = np.float32(0), splat(np.float32(0))
+    mean = np.float32(0)
     if not address(norm.weight):
         return mean, mean
     if norm.centered:
-        for column in range(0, width, LANES):
-            total += load_first(x, column, width - column, 0.0)
-        mean, total = np.float32(reduce_sum(total) / width), splat(np.float32(0))
-    for column in range(0, width, LANES):
-        centered = load_first(x, column, width - column, mean) - mean
-        total = fma(centered, centered, total)
-    return mean, np.float32(1 / math.sqrt(reduce_sum(total) / width + norm.eps))
+        mean = np.float32(_row_sum(x, width, mean, False) / width)
+    return mean, np.float32(1 / math.sqrt(_row_sum(x, width, mean, True) / width + norm.eps))
+
+
+@inline
+def _row_sum(x: Pointer, width: int, mean: np.float32, squared: bool) -> np.float32:
+    """Of x - mean, or of its squares."""
+    total = splat(np.float32(0))
+    for lane in range(0, SUM_LANES, LANES):
+        part = splat(np.float32(0))
+        for column in range(lane, width, SUM_LANES):
+            centered = load_first(x, column, width - column, mean) - mean
+            part = fma(centered, centered, part) if squared else part + centered
+        total += part
+    return np.float32(reduce_sum(total))
 
 
 @inline

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from trueodds.ops.batch import Spans
-from trueodds.ops.cpu.calls import Floats, Integers
+from trueodds.ops.cpu.attention_tiles import ATTENTION_WIDTH
+from trueodds.ops.cpu.calls import Bytes, Integers
 from trueodds.ops.cpu.jit import inline, jit, native
 from trueodds.ops.cpu.memory import reserve
 from trueodds.ops.cpu.simd import Pointer, at, pointer
-from trueodds.ops.cpu.tiles import ATTENTION_WIDTH
 from trueodds.ops.cpu.workers import Workers, for_each
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Attention
@@ -30,9 +31,11 @@ class Pages(NamedTuple):
     block_table: Integers
     table_rows: int
     table_width: int
-    data: Floats
+    data: Bytes
+    clamped: Integers  # [1], set when a value was too large for float16.
+    item: int  # Bytes: 4, or 2 for float16.
     blocks: int
-    block_floats: int
+    block_bytes: int
     kv_heads: int
     head_dim: int
 
@@ -43,13 +46,15 @@ class CpuPool:
     A block is one run of memory, so the blocks in use are the only pages touched.
     """
 
-    def __init__(self, layers: Sequence[Attention], blocks: int, workers: Workers) -> None:
-        self._workers = workers
-        sizes = [2 * BLOCK_SIZE * layer.kv_heads * layer.head_dim for layer in layers]
+    def __init__(
+        self, layers: Sequence[Attention], blocks: int, dtype: torch.dtype, clamped: Tensor, workers: Workers
+    ) -> None:
+        self._workers, self._item, self._clamped = workers, dtype.itemsize, clamped
+        sizes = [2 * BLOCK_SIZE * layer.kv_heads * layer.head_dim * self._item for layer in layers]
         *self._starts, width = accumulate(sizes, initial=0)
         # A tile reads whole vectors, past the end of a narrow head.
-        self._floats = reserve(4 * (blocks * width + ATTENTION_WIDTH)).view(torch.float32)
-        self._blocks = self._floats[: blocks * width].view(blocks, width).numpy()
+        self._bytes = reserve(blocks * width + 4 * ATTENTION_WIDTH)
+        self._blocks = self._bytes[: blocks * width].view(torch.float32).view(blocks, width // 4).numpy()
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         """On all threads, since the first touch of a target's pages takes longer than the copy."""
@@ -59,7 +64,8 @@ class CpuPool:
     def pages(self, attention: Attention, layer: int, spans: Spans) -> Pages:
         (table_rows, table_width), (blocks, width) = spans.block_table.shape, self._blocks.shape
         where = spans.positions, spans.rows, spans.block_table, table_rows, table_width
-        return Pages(*where, self._floats[self._starts[layer] :], blocks, width, attention.kv_heads, attention.head_dim)
+        memory = self._bytes[self._starts[layer] :], self._clamped, self._item, blocks, 4 * width
+        return Pages(*where, *memory, attention.kv_heads, attention.head_dim)
 
 
 @jit
@@ -78,9 +84,9 @@ def _copy_part(task: int, thread: int, starts: Pointer, floats: int) -> None:
 
 @inline
 def keys_at(pages: Pages, row: int, position: int, head: int) -> Pointer:
-    """The start of the keys of the block that holds `position`. Its values follow them."""
+    """A byte pointer to the keys of the block that holds `position`. Its values follow them."""
     block = pages.block_table[row * pages.table_width + position // BLOCK_SIZE]
-    return at(pages.data, block * pages.block_floats + head * 2 * BLOCK_SIZE * pages.head_dim)
+    return at(pages.data, block * pages.block_bytes + head * 2 * BLOCK_SIZE * pages.head_dim * pages.item)
 
 
 @native

@@ -2,16 +2,31 @@
 
 from typing import NamedTuple
 
-from trueodds.ops.cpu.calls import Floats, decode
+import numpy as np
+
+from trueodds.ops.cpu.calls import Floats, address, decode
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.norms import NormFields, moments, normed
 from trueodds.ops.cpu.pool import Pages, all_mapped, keys_at
-from trueodds.ops.cpu.simd import Pointer, at, load_first, prefetch, store_first
-from trueodds.ops.cpu.target import LANES
+from trueodds.ops.cpu.simd import (
+    Pointer,
+    at,
+    load_first,
+    maximum,
+    minimum,
+    pointer,
+    prefetch,
+    store,
+    store_first,
+    to_bits,
+    to_float16,
+)
+from trueodds.ops.cpu.target import CACHE_LINE, LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.paging import BLOCK_SIZE
 
 _RUNS = 8  # For each head, where there are tokens enough.
+_LARGEST_HALF = 65504.0
 
 
 class StoreCall(NamedTuple):
@@ -61,9 +76,9 @@ def _fetch(call: StoreCall, head: int, token: int) -> None:
     for column in range(0, width, BLOCK_SIZE):
         prefetch(qkv, (call.heads + head) * width + column)
         prefetch(qkv, (call.heads + pages.kv_heads + head) * width + column)
-        prefetch(block, (BLOCK_SIZE + position % BLOCK_SIZE) * width + column)
-    for column in range(width):
-        prefetch(block, column * BLOCK_SIZE)
+        prefetch(block, ((BLOCK_SIZE + position % BLOCK_SIZE) * width + column) * pages.item)
+    for line in range(0, BLOCK_SIZE * width * pages.item, CACHE_LINE):
+        prefetch(block, line)
 
 
 @inline
@@ -79,11 +94,31 @@ def _store_head(call: StoreCall, head: int, token: int, thread: int) -> None:
 
     key, value = at(call.scratch, thread * call.scratch_width), at(qkv, (call.heads + pages.kv_heads + head) * width)
     _turn(at(qkv, (call.heads + head) * width), key, width, call.k_norm, angles, call.rotated // 2)
-    block, slot = keys_at(pages, pages.rows[token], position, head), position % BLOCK_SIZE
+    block, slot = address(keys_at(pages, pages.rows[token], position, head)), position % BLOCK_SIZE
+    if pages.item == 4:
+        _place(pointer(block, np.float32), slot, width, key, value)
+    else:
+        halves = pointer(address(key), np.uint16)  # Over the key, as it is read.
+        _narrow(key, halves, width, pages.clamped)
+        _narrow(value, at(halves, width), width, pages.clamped)
+        _place(pointer(block, np.uint16), slot, width, halves, at(halves, width))
+
+
+@inline
+def _narrow(floats: Pointer, halves: Pointer, width: int, clamped: Pointer) -> None:
+    for column in range(0, width, LANES):
+        values = load_first(floats, column, width - column, 0.0)
+        if to_bits(abs(values) > _LARGEST_HALF):
+            values, clamped[0] = minimum(_LARGEST_HALF, maximum(-_LARGEST_HALF, values)), 1
+        store(halves, column, to_float16(values))
+
+
+@inline
+def _place(block: Pointer, slot: int, width: int, key: Pointer, value: Pointer) -> None:
     for column in range(width):
         block[column * BLOCK_SIZE + slot] = key[column]
     for column in range(0, width, LANES):
-        values = load_first(value, column, width - column, 0.0)
+        values = load_first(value, column, width - column, 0)
         store_first(block, (BLOCK_SIZE + slot) * width + column, width - column, values)
 
 

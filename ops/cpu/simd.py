@@ -223,6 +223,15 @@ def convert(typing: Any, vector: Any, dtype: Any) -> Definition:
     )
 
 
+@primitive
+def to_float16(typing: Any, floats: Any) -> Definition:
+    """The nearest float16, as uint16: Numba has no such type."""
+    result = VectorType(types.uint16)
+    return result(floats), lambda context, builder, signature, values: builder.bitcast(
+        builder.fptrunc(values[0], ir.VectorType(ir.HalfType(), LANES)), context.get_value_type(result)
+    )
+
+
 def _element(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """A pointer to memory[index], the first two arguments."""
     kind, memory = signature.args[0], values[0]

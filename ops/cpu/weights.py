@@ -4,14 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from trueodds.ops.cpu.calls import Bytes, Floats
-from trueodds.ops.cpu.formats import CHUNK, FORMATS, PANEL, format_index
+from trueodds.ops.cpu.chunks import round_chunk
+from trueodds.ops.cpu.formats import FORMATS, PANEL, Format, Narrow
+from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.memory import Arena
-from trueodds.ops.cpu.tiles import multiplier, widest_tile
+from trueodds.ops.cpu.simd import at
+from trueodds.ops.cpu.tiles import multiplier, tallest_tile, widest_tile
 from trueodds.ops.protocol import Matrix
 
 _SLICE_ELEMENTS = 2**17  # Small enough to be transposed inside the cache.
@@ -29,44 +34,58 @@ class PackedWeight(NamedTuple):
     outputs: int
     panels: int
     chunks: int
+    chunk: int
     chunk_bytes: int
+    x_bytes: int
     format_index: int
+    rounds: int  # Whether activations are rounded for it.
     tiles: int
+    tallest_tile: int
     widest_tile: int
     gated: int
     linear: float  # 0 if there is no activation.
     cubic: float
 
 
-def allocate_weight(matrix: Matrix, arena: Arena) -> PackedWeight:
-    index, inputs, outputs = _kind(matrix)
-    layout = FORMATS[index]
-    panels, chunks = -(-outputs * (1 + matrix.gated) // PANEL), -(-inputs // CHUNK)
+def allocate_weight(matrix: Matrix, layout: Format, arena: Arena) -> PackedWeight:
+    index, (inputs, outputs) = FORMATS.index(layout), _shape(matrix)
+    panels, chunks = -(-outputs * (1 + matrix.gated) // PANEL), -(-inputs // layout.chunk)
     data = arena.take(panels * chunks * layout.chunk_bytes).view(panels, chunks, -1)
     bias = None if matrix.bias is None else torch.empty(panels, PANEL, dtype=torch.float32)
-    sizes = inputs, outputs, panels, chunks, layout.chunk_bytes
-    tiles = multiplier(index).address, widest_tile(layout)
-    return PackedWeight(data, bias, *sizes, index, *tiles, matrix.gated, *_SIGMOID_TERMS[matrix.activation])
+    sizes = inputs, outputs, panels, chunks, layout.chunk, layout.chunk_bytes, layout.x_bytes
+    tiles = index, isinstance(layout, Narrow), multiplier(index).address, tallest_tile(layout), widest_tile(layout)
+    return PackedWeight(data, bias, *sizes, *tiles, matrix.gated, *_SIGMOID_TERMS[matrix.activation])
 
 
-def fill_weight(weight: PackedWeight, matrix: Matrix) -> PackedWeight:
-    index, inputs, outputs = kind = _kind(matrix)
-    if kind != (weight.format_index, weight.inputs, weight.outputs) or (weight.bias is None) != (matrix.bias is None):
+def fill_weight(weight: PackedWeight, matrix: Matrix, layout: Format) -> PackedWeight:
+    inputs, outputs = _shape(matrix)
+    held = FORMATS[weight.format_index], weight.inputs, weight.outputs, weight.bias is None
+    if held != (layout, inputs, outputs, matrix.bias is None):
         raise ValueError("The matrix has another shape, format or bias than the weight that it is to fill.")
     panels, step = range(weight.panels), max(1, _SLICE_ELEMENTS // (PANEL * inputs))
     for first in panels[::step]:
         rows = _panel_rows(matrix.parts, outputs, matrix.gated, panels[first : first + step])
-        if inputs % CHUNK:
-            rows = functional.pad(rows, (0, -inputs % CHUNK))
-        FORMATS[index].pack(rows.unflatten(2, (-1, CHUNK)).permute(0, 2, 3, 1), weight.data[first : first + step])
+        if inputs % layout.chunk:
+            rows = functional.pad(rows, (0, -inputs % layout.chunk))
+        chunks = rows.unflatten(2, (-1, layout.chunk))
+        if weight.rounds:
+            floats, chunks = chunks.float(), torch.empty(*chunks.shape[:-1], layout.x_bytes // 4, dtype=torch.int32)
+            _round_chunks(weight.format_index, floats.flatten(0, 2).contiguous().numpy(), chunks.flatten(0, 2).numpy())
+        layout.pack(chunks.permute(0, 2, 3, 1), weight.data[first : first + step])
     if matrix.bias is not None:
         weight.bias.copy_(_panel_rows([matrix.bias[:, None]], outputs, matrix.gated, panels)[..., 0])
     return weight
 
 
-def _kind(matrix: Matrix) -> tuple[int, int, int]:
-    """Its format's index, its inputs and its outputs."""
-    return format_index(matrix.format), matrix.parts[0].shape[1], sum(map(len, matrix.parts)) // (1 + matrix.gated)
+def _shape(matrix: Matrix) -> tuple[int, int]:
+    """Its inputs and its outputs."""
+    return matrix.parts[0].shape[1], sum(map(len, matrix.parts)) // (1 + matrix.gated)
+
+
+@jit
+def _round_chunks(format_index: int, floats: NDArray[np.float32], words: NDArray[np.int32]) -> None:
+    for chunk in range(len(floats)):
+        round_chunk(format_index, at(floats, chunk * floats.shape[1]), at(words, chunk * words.shape[1]), True)
 
 
 def _panel_rows(parts: Sequence[Tensor], outputs: int, gated: bool, panels: range) -> Tensor:

@@ -27,7 +27,7 @@ class CudaKernels:
     ) -> None:
         """`exact` makes a token's bits the same in every batch. `enforce_eager` records no CUDA graphs."""
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.kv_dtype = dtype
         self.batch_invariant = exact
         self._enforce_eager = enforce_eager
         self._processors = _INTERPRETED_PROCESSORS

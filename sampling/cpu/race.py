@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from trueodds.ops.cpu.elementary import log
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.simd import Vector, bitcast, convert, fma, lane_ids, load, reduce_max, select, splat, to_bits
 from trueodds.ops.cpu.target import LANES
@@ -27,7 +28,7 @@ def _mix(words: Vector) -> Vector:
 @inline
 def _noise(word: np.uint32) -> np.float32:
     uniform = min((np.float32(word) + np.float32(0.5)) * np.float32(2.0**-32), np.float32(1 - 2.0**-24))
-    return np.float32(-math.log(-math.log1p(-np.float64(uniform))))
+    return np.float32(-log(-log(1 - np.float64(uniform))))  # The difference is exact in fp64.
 
 
 @native

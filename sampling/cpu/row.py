@@ -29,7 +29,7 @@ from trueodds.ops.cpu.simd import (
     store,
     to_bits,
 )
-from trueodds.ops.cpu.target import CACHE_LINE, LANES
+from trueodds.ops.cpu.target import CACHE_LINE, LANES, SUM_LANES
 
 BLOCK = 64
 BINS = 256
@@ -141,12 +141,15 @@ def weigh(row: Row, peak: np.float32, cut: int) -> tuple[float, float]:
     for block in range(row.blocks):
         if row.peaks[block] >= least:
             masses = moments = splat(np.float32(0))
-            for offset in range(0, BLOCK, LANES):
-                logits = load(row.logits, block * BLOCK + offset)
-                # exp is exactly 0 at -100, where -inf would make the moment NaN.
-                gaps = select(within(logits, block * BLOCK + offset, cut), maximum(logits - peak, -100.0), -100.0)
-                weights = exp(gaps)
-                masses, moments = masses + weights, fma(weights, gaps, moments)
+            for lane in range(0, SUM_LANES, LANES):
+                own_masses = own_moments = splat(np.float32(0))
+                for offset in range(lane, BLOCK, SUM_LANES):
+                    logits = load(row.logits, block * BLOCK + offset)
+                    # exp is exactly 0 at -100, where -inf would make the moment NaN.
+                    gaps = select(within(logits, block * BLOCK + offset, cut), maximum(logits - peak, -100.0), -100.0)
+                    weights = exp(gaps)
+                    own_masses, own_moments = own_masses + weights, fma(weights, gaps, own_moments)
+                masses, moments = masses + own_masses, moments + own_moments
             mass, moment = mass + reduce_sum(masses), moment + reduce_sum(moments)
     return mass, moment
 

@@ -1,11 +1,9 @@
 """Stage 7 and the top-k list as cuts, found by radix selection: linear in time whatever the logits are."""
 
-import math
-
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from trueodds.ops.cpu.elementary import exp
+from trueodds.ops.cpu.elementary import exp, log
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.simd import Pointer, load, store, to_bits
 from trueodds.ops.cpu.target import LANES
@@ -28,7 +26,7 @@ _BIN_BITS = BINS.bit_length() - 1
 
 @inline
 def min_p_cut(peak: np.float32, min_p: float) -> int:
-    gap = np.float32(math.log(np.float64(min_p)))
+    gap = np.float32(log(np.float64(min_p)))
     least = peak + gap
     # Beside a large peak the sum may round down, past the bound.
     return max(POSSIBLE, key_of(least, LAST_ID) + (1 << ID_BITS if least - peak < gap else 0))

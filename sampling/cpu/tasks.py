@@ -1,6 +1,5 @@
 """The compiled step: one task takes one row through the stages, so no row depends on another or on the threads."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -8,6 +7,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
+from trueodds.ops.cpu.elementary import log
 from trueodds.ops.cpu.jit import inline, jit, native
 from trueodds.ops.cpu.simd import Pointer, at, pointer
 from trueodds.ops.cpu.workers import for_each
@@ -156,7 +156,7 @@ def _score_task(
     peak = row.logits[scale(row, temperature)]
     fault = _fault_of(peak) if sound else NOT_FINITE
     if fault == NO_FAULT:
-        log_mass = np.float32(math.log(weigh(row, peak, _int64(POSSIBLE))[0]))
+        log_mass = np.float32(log(weigh(row, peak, _int64(POSSIBLE))[0]))
         listed = list_best(row, _int64(EVERY_TOKEN), step.width, at(step.top_ids, index * step.width))
         for place in range(index * step.width, index * step.width + listed):
             step.top_logprobs[place] = row.logits[step.top_ids[place]] - peak - log_mass
@@ -184,7 +184,7 @@ def _report(
     is_raw = mode in (_RAW_LOGPROBS, _RAW_LOGITS)
     if settings.detail:
         mass, moment = weigh(row, peak, cut)
-        answer.entropy, answer.kept = math.log(mass) - moment / mass, count(row, cut)
+        answer.entropy, answer.kept = log(mass) - moment / mass, count(row, cut)
     if is_raw:
         peak = _reload(row, raw, step.vocab_size)
     if is_raw or mode == _SCALED_LOGPROBS:
@@ -193,7 +193,7 @@ def _report(
     if mode in (_PROCESSED_LOGITS, _RAW_LOGITS):
         peak = _ZERO
     else:
-        log_mass = np.float32(math.log(weigh(row, peak, cut)[0]))
+        log_mass = np.float32(log(weigh(row, peak, cut)[0]))
 
     ids, logprobs = at(step.top_ids, index * step.width), at(step.top_logprobs, index * step.width)
     answer.listed = named or list_best(row, EVERY_TOKEN if is_raw else POSSIBLE, _int64(settings.alternatives), ids)
@@ -204,7 +204,7 @@ def _report(
     if settings.detail:
         answer.rank = count(row, key_of(row.logits[token], token))
         peak = _reload(row, raw, step.vocab_size)
-        answer.raw_logprob = row.logits[token] - peak - np.float32(math.log(weigh(row, peak, _int64(POSSIBLE))[0]))
+        answer.raw_logprob = row.logits[token] - peak - np.float32(log(weigh(row, peak, _int64(POSSIBLE))[0]))
 
 
 @inline

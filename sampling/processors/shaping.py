@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 MIN_TEMPERATURE = 1e-20  # Far below any use, and high enough that no logit overflows fp32.
@@ -32,8 +33,9 @@ class TopNSigma:
     def __call__(self, input_ids: Sequence[int], logits: Tensor) -> None:
         masked = logits.isneginf()
         count = len(logits) - masked.count_nonzero()
-        mean = logits.masked_fill(masked, 0).sum() / count
-        sigma = ((logits - mean).masked_fill_(masked, 0).square_().sum() / count).sqrt()
+        # In fp64, where the order of a sum, which differs between processors, is lost in the rounding back.
+        mean = (logits.masked_fill(masked, 0).sum(dtype=torch.float64) / count).float()
+        sigma = ((logits - mean).masked_fill_(masked, 0).square_().sum(dtype=torch.float64) / count).sqrt().float()
         logits.masked_fill_(logits < logits.amax() - self._n * sigma, -math.inf)
 
 
@@ -51,5 +53,5 @@ class Xtc:
 
     def __call__(self, input_ids: Sequence[int], logits: Tensor) -> None:
         if self._random.random() < self._probability:
-            least = logits.masked_fill(logits.softmax(0) < self._threshold, math.inf).amin()
+            least = logits.masked_fill(logits.softmax(0, torch.float64).float() < self._threshold, math.inf).amin()
             logits.masked_fill_(logits > least, -math.inf)

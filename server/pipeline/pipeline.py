@@ -5,7 +5,9 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from typing import NamedTuple
 
+from trueodds import server
 from trueodds.engine import ALL_LOGPROBS, AsyncEngine, Engine, InvalidRequest
+from trueodds.engine.fingerprint import fingerprint, source_digest
 from trueodds.engine.generation import Observer
 from trueodds.engine.offload import UNBOUNDED, offload
 from trueodds.engine.request import Request
@@ -54,6 +56,8 @@ class Pipeline:
         self.vocabulary = Vocabulary(self.prompts.backend, engine.vocab_size)
         self.defaults = model_defaults(checkpoint.generation_config) if config.generation_config == "auto" else {}
         self.responses = ResponseStore(limits.max_stored_response_bytes)
+        # What every reply says of where it came from.
+        self.origin = {"model": config.served_model_name, "system_fingerprint": _fingerprint(engine, config, registry)}
         self._shaper = Shaper(self.prompts, self.vocabulary, checkpoint.eos_token_ids, limits)
         self._params = ParamsBuilder(config, self.defaults, self.prompts, registry)
 
@@ -115,3 +119,10 @@ class Pipeline:
             return Tokenized(ids, prompt.text, [] if job.logprobs is None else self.prompts.offsets(prompt.text, ids))
         self.vocabulary.check_ids(ids, "prompt")
         return Tokenized(ids, self.vocabulary.decode(ids), self.vocabulary.offsets(ids))
+
+
+def _fingerprint(engine: Engine, config: ServerConfig, registry: ProcessorRegistry) -> str:
+    """The engine's, with what makes a prompt and its settings out of a request."""
+    template = config.chat_template, config.template_date, config.trust_special_tokens
+    defaults = config.logprobs_mode, config.generation_config, registry.identity
+    return fingerprint(engine.fingerprint, source_digest(server.__file__), template, defaults)

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from trueodds.engine import InvalidRequest, StartupError
+from trueodds.engine.fingerprint import files_digest
 from trueodds.sampling.params import ProcessorFactory
 from trueodds.sampling.processors.chain import ProcessorChain, supplied_to
 from trueodds.sampling.processors.dry import Dry
@@ -51,6 +52,8 @@ class ProcessorRegistry:
         self._add_installed()
         self._add_specs(specs)
         self.defaults = tuple(self._default(spec) for spec in defaults)
+        sources = {name: _source_digest(target) for name, (target, _) in sorted(self._entries.items())}
+        self.identity = sources, tuple(defaults)  # For the fingerprint.
 
     def factory(self, name: str, args: Json | None = None) -> ProcessorFactory:
         """For `SamplingParams.logits_processors`. Raises InvalidRequest for an unknown name or ill-typed `args`."""
@@ -153,3 +156,9 @@ def _load_file(path: Path) -> ModuleType:
 
 def _summary(target: ProcessorFactory) -> str:
     return " ".join(inspect.cleandoc(target.__doc__ or "").split("\n\n")[0].split())
+
+
+def _source_digest(target: ProcessorFactory) -> list[str]:
+    """Of the file that defines a processor, if it has one."""
+    file = Path(getattr(inspect.getmodule(target), "__file__", None) or "")
+    return files_digest([file] if file.is_file() else [])

@@ -130,6 +130,8 @@ class Envelope(Reply):
     id: str
     created: int
     model: str
+    system_fingerprint: str
+    """It changes whenever the same request could get other bits."""
     usage: Usage | None = None
 
 

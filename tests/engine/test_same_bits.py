@@ -29,9 +29,10 @@ PARAMS = SamplingParams(
 )
 
 
-def load(**settings):
+@pytest.fixture(scope="module", params=["fp32", "bf16", "int8"])
+def load(request):
     plain = {"device": "cpu", "threads": 2, "speculation": False, "kv_cache_memory": 2**26}
-    return Engine(EngineConfig(MODEL, **plain | settings))
+    return lambda **settings: Engine(EngineConfig(MODEL, arithmetic=request.param, **plain | settings))
 
 
 def entry_bits(entry):
@@ -56,7 +57,7 @@ def crowd(count, length):
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(load):
     return load()
 
 
@@ -92,14 +93,15 @@ def test_as_the_first_of_several_choices(engine, prompt, alone):
     assert len({tuple(choice.token_ids) for choice in choices}) > 1
 
 
-def test_chunked_on_one_thread(prompt, alone):
+def test_chunked_on_one_thread(load, prompt, alone):
     engine = load(threads=1, max_num_batched_tokens=7)
     assert bits(cold(engine, [prompt], PARAMS)[0]) == alone
     assert engine.stats().steps >= len(prompt) // 7 + 23
 
 
-def test_preempted(prompt, alone, monkeypatch):
-    engine, choose, preempted = load(kv_cache_memory=7 * 2**20), Policy.next_to_preempt, []
+def test_preempted(load, engine, prompt, alone, monkeypatch):
+    memory = 7 * 2**20 // (2 if engine.config.float16_kv else 1)
+    engine, choose, preempted = load(kv_cache_memory=memory), Policy.next_to_preempt, []
 
     def record(policy, behind):
         chosen = choose(policy, behind)
@@ -113,7 +115,7 @@ def test_preempted(prompt, alone, monkeypatch):
     assert bits(completions[-1]) == alone
 
 
-def test_speculated(prompt, alone):
+def test_speculated(load, prompt, alone):
     engine = load(speculation=True)
     assert bits(cold(engine, [prompt], PARAMS)[0]) == alone
     stats = engine.stats()

@@ -83,7 +83,7 @@ def test_each_matrix_has_a_format_of_its_own():
     weights = list(map(kernels.pack, matrices))
     sizes = [kernels.packed_bytes(ones.numel(), matrix.format) for matrix in matrices]
     assert [weight.data.numel() for weight in weights] == sizes == [32768, 16384, 8704]
-    with pytest.raises(ValueError, match="another shape or format"):
+    with pytest.raises(ValueError, match="another shape, format or bias"):
         kernels.pack(matrices[0], into=weights[1])
 
 

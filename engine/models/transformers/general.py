@@ -92,7 +92,7 @@ class GeneralModel(Generic[Weight, Pool]):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * sum(layer.kv_heads * layer.head_dim for layer in self._layers) * self._kernels.dtype.itemsize
+        return 2 * sum(layer.kv_heads * layer.head_dim for layer in self._layers) * self._kernels.kv_dtype.itemsize
 
     def allocate(self, blocks: int, max_tokens: int, block_table: Tensor) -> Pool:
         self._pool = self._kernels.allocate_kv(self._layers, blocks)

@@ -30,7 +30,7 @@ class Decoder(Generic[Weight, Pool]):
     @property
     def kv_bytes_per_token(self) -> int:
         width = sum(mixer.attention.kv_heads * mixer.attention.head_dim for mixer, _ in self.layers)
-        return 2 * width * self.kernels.dtype.itemsize
+        return 2 * width * self.kernels.kv_dtype.itemsize
 
     def allocate(self, blocks: int, max_tokens: int, block_table: Tensor) -> Pool:
         pool = self.kernels.allocate_kv([mixer.attention for mixer, _ in self.layers], blocks)

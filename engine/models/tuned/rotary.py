@@ -1,10 +1,19 @@
-"""Rotary position tables, from a config's `rope_parameters`."""
+"""Rotary position tables, from a config's `rope_parameters`.
 
+The powers, sines and cosines of torch and numpy differ in their last bits between processors, so these are our own.
+"""
+
+import math
+from collections.abc import Callable
+from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.polynomial.polynomial import polyval
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -12,18 +21,22 @@ from trueodds.engine.checkpoint.failures import Unsupported
 
 # "dynamic" changes only past max_position_embeddings, which is never served; "longrope" only past `rope_switch`.
 _SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
-_ROWS_AT_ONCE = 4096  # Bounds the fp64 scratch.
+_ROWS_AT_ONCE = 256  # Keeps the fp64 scratch in the cache.
+# 2π in two parts. The first is short, so that its multiples are exact.
+_TURN_HIGH, _TURN_LOW = 6.2831854820251465, -1.748455600074497e-07
+_TAYLOR = [(-1) ** (power // 2) / math.factorial(power) for power in range(30)]
 
 
 def rotary_table(config: PreTrainedConfig, layer_type: str | None, rotated: int, positions: int) -> Tensor:
     """fp32 [positions, rotated]: cosines, then sines. A row's bits depend on nothing but its position."""
-    frequencies, scale = _frequencies(config, layer_type, rotated)
+    with _RoundedPowers():
+        frequencies, scale = _frequencies(config, layer_type, rotated)
     table = np.empty((positions, rotated), np.float32)
     for start in range(0, positions, _ROWS_AT_ONCE):
         rows = table[start : start + _ROWS_AT_ONCE]
-        # The angle is rounded to fp32, as it was in training. torch's cosine would round by place in a thread's share.
-        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies.numpy()).astype(np.float64)
-        rows[:] = np.hstack([np.cos(angles), np.sin(angles)]) * scale
+        # The angle and the scale are rounded to fp32, as they were in training.
+        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies.numpy())
+        rows[:] = _cosines_and_sines(angles.astype(np.float64)) * np.float32(scale)
     return torch.from_numpy(table)
 
 
@@ -36,3 +49,19 @@ def _frequencies(config: PreTrainedConfig, layer_type: str | None, rotated: int)
     if kind not in _SCALINGS:
         raise Unsupported(f"the tuned decoder has no rope of type {kind!r}")
     return ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+
+
+class _RoundedPowers(TorchFunctionMode):
+    """Within it, `number ** tensor` is correctly rounded, in transformers' formulas too."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__rpow__:
+            return func(*args, **(kwargs or {}))
+        exponents, base = args[0], Decimal(float(np.float32(args[1])))
+        return exponents.new_tensor([float(Context(30).power(base, Decimal(it))) for it in exponents.tolist()])
+
+
+def _cosines_and_sines(angles: NDArray[np.float64]) -> NDArray[np.float64]:
+    turns = np.rint(angles / math.tau)
+    rest = angles - turns * _TURN_HIGH - turns * _TURN_LOW
+    return np.hstack([polyval(rest * rest, _TAYLOR[::2]), rest * polyval(rest * rest, _TAYLOR[1::2])])

@@ -52,7 +52,7 @@ class _Response:
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": pipeline.config.served_model_name,
+            **pipeline.origin,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -30,7 +30,7 @@ class Envelope(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if fields.stream else self.whole_object,
             "created": int(time.time()),
-            "model": pipeline.config.served_model_name,
+            **pipeline.origin,
         }
 
     @abstractmethod

@@ -1,0 +1,58 @@
+"""A short name for everything that decides a request's bits, so that a change in any of it can be seen."""
+
+import hashlib
+import platform
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from xxhash import xxh3_128
+
+from trueodds import engine, ops, sampling
+from trueodds.engine.backend import Backend
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.models.protocol import Model
+
+# Their releases can change a config's defaults, a prompt's tokens, a grammar's masks or the compiled code.
+_LIBRARIES = ("jinja2", "llguidance", "llvmlite", "numba", "numpy", "tokenizers", "torch", "transformers")
+
+
+def engine_fingerprint(
+    checkpoint: Checkpoint, backend: Backend, model: Model, dtype: torch.dtype, stored: torch.dtype
+) -> str:
+    """Where all processors give the same bits, they get the same fingerprint. `stored` is the weights' format."""
+    kernels = backend.kernels
+    portable = backend.portable_numbers if model.kernels_only else ""
+    return fingerprint(
+        [source_digest(package.__file__) for package in (engine, ops, sampling)],
+        [version(name).partition("+")[0] for name in _LIBRARIES],  # After a + comes the build, such as cpu.
+        files_digest(checkpoint.files),
+        (dtype, stored, kernels.kv_dtype, kernels.batch_invariant, model.kernels_only, model.paged),
+        portable or (backend.name, backend.arithmetic, torch.__version__, _processor(kernels.device)),
+    )
+
+
+def fingerprint(*causes: object) -> str:
+    """Of values whose `repr` is the same in every process."""
+    return f"fp_{xxh3_128(repr(causes).encode()).hexdigest()[:16]}"
+
+
+def source_digest(module_file: str | None) -> list[str]:
+    """Of the package whose `__init__.py` is given."""
+    return files_digest(sorted(Path(str(module_file)).parent.rglob("*.py")))
+
+
+def files_digest(files: Iterable[Path]) -> list[str]:
+    """By content alone, so that a copy elsewhere is the same. xxHash keeps up with memory; SHA-256 would not."""
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, xxh3_128).hexdigest())
+    return digests
+
+
+def _processor(device: torch.device) -> tuple[str, ...]:
+    if device.type == "cuda":
+        return (torch.cuda.get_device_name(device),)
+    return platform.machine(), torch.cpu.get_capabilities()["cpu_name"]
