@@ -18,7 +18,7 @@ from trueodds.ops.cpu.norms import NormFields, moments, normed
 from trueodds.ops.cpu.rounding import BLOCK
 from trueodds.ops.cpu.simd import Pointer, at, fma, load, load_first, pointer, prefetch, store, store_first
 from trueodds.ops.cpu.target import LANES
-from trueodds.ops.cpu.tiles import FULL_PACE, MATMUL_ROWS, PREFETCH_BYTES, multiply, shape_of
+from trueodds.ops.cpu.tiles import MATMUL_ROWS, multiply, shape_of
 from trueodds.ops.cpu.weights import PackedWeight
 from trueodds.ops.cpu.workers import for_each
 
@@ -93,8 +93,8 @@ def _multiply_group(
     panels = weight.panels * (column + 1) // columns - panel
     passes, panel_bytes = _ceil(end - first, height), weight.chunks * weight.chunk_bytes
     weights = address(weight.data) + panel * panel_bytes
-    # One pass fetches just ahead of itself. Several share the fetching of the next panel, so memory never idles.
-    ahead, pace = weights + (PREFETCH_BYTES // panels if passes == 1 else panel_bytes), _ceil(FULL_PACE, passes)
+    # Several passes share the fetching of the next panel, so memory never idles.
+    ahead, pace = weights + panel_bytes, _ceil(weight.chunk_bytes, passes)
     for row in range(first, end, height):
         rows, x = min(height, end - row), address(call.bands) + row * weight.chunks * weight.x_bytes
         for index in range(row, row + rows):
@@ -102,7 +102,7 @@ def _multiply_group(
             prefetch(call.out, index * weight.outputs + ((panel * PANEL + LANES) >> weight.gated))
         shape, x_chunk_bytes = shape_of(rows, panels, passes == 1), height * weight.x_bytes
         multiply(weight.tiles, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
-        ahead += panel_bytes * pace // FULL_PACE
+        ahead += weight.chunks * pace
         _finish(call, sums, row, rows, panel, panels)
 
 

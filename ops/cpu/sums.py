@@ -56,22 +56,23 @@ class Sums:
         self.merge(lambda held, own, *_: self._builder.fadd(held, own))
         self.start(lambda row: FLOATS(None))
 
-    def add(self, column: Any, row_bytes: Any, vectors: Sequence[Any]) -> None:
-        """Adds the outer product of `vectors` and a column of 32-bit words, which begins at the pointer `column`."""
+    def add(self, column: Any, row_bytes: Any, vectors: Sequence[Any], first: int = 0) -> None:
+        """Adds the outer product of the 32-bit words at the pointer `column` and `vectors`, from vector `first` on."""
         for row in range(self._rows):
             word = self._broadcast(column, row, row_bytes)
-            for index, vector in enumerate(vectors):
+            for index, vector in enumerate(vectors, first):
                 self._add_product(row, index, word, vector)
 
-    def add_run(self, column: Any, row_bytes: Any, steps: Sequence[Sequence[Any]], starts: Any) -> None:
+    def add_run(self, column: Any, row_bytes: Any, steps: Sequence[Sequence[Any]], starts: Any, first: int) -> None:
         """As `add` for each of several `steps`, with a product that sums in halves from the column at `starts`."""
         builder = self._builder
-        for (row, index), cell in self._cells.items():
-            halves = self._broadcast(starts, row, row_bytes)
-            for step, vectors in enumerate(steps):
-                word = self._broadcast(offset(builder, column, 4 * step), row, row_bytes)
-                halves = self._product.add(builder, halves, vectors[index], word)
-            builder.store(add_halves(builder, builder.load(cell), halves), cell)
+        for row in range(self._rows):
+            for index, vectors in enumerate(zip(*steps, strict=True), first):
+                halves, cell = self._broadcast(starts, row, row_bytes), self._cells[row, index]
+                for step, vector in enumerate(vectors):
+                    word = self._broadcast(offset(builder, column, 4 * step), row, row_bytes)
+                    halves = self._product.add(builder, halves, vector, word)
+                builder.store(add_halves(builder, builder.load(cell), halves), cell)
 
     def add_from(self, column: Any, row_bytes: Any, read: Callable[[Any], Any], pointers: Sequence[Any]) -> None:
         """As `add`, for vectors in memory. Where they would not all fit in registers, the column stays instead."""

@@ -1,7 +1,7 @@
 """The inner loop of matmul, for each format and each shape of a tile."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,10 +17,11 @@ from trueodds.ops.cpu.target import CACHE_LINE, IS_AMD, REGISTERS
 
 _CHAIN_CHUNKS = 4  # Short chains gather less rounding error than one long one.
 _PAGE_WALK_BYTES = 2**15  # One line this far ahead gets its page translated before the stream arrives.
+_AHEAD_BYTES = 8192  # Over all of a tile's panels.
+_NEAR_BYTES = 1024  # From the second-level cache to the first.
+_STREAMS = 1 if IS_AMD else 4  # Intel's cores read memory faster from several places at once.
 
 MATMUL_ROWS = MOST_SUMS // 2
-PREFETCH_BYTES = 8192  # Over all of a tile's panels.
-FULL_PACE = 256
 
 
 def tallest_tile(layout: Format) -> int:
@@ -29,7 +30,7 @@ def tallest_tile(layout: Format) -> int:
 
 def widest_tile(layout: Format) -> int:
     """The panels that a lone row takes at once. Each step waits for the one before, so it should be a line's worth."""
-    return -(-CACHE_LINE // layout.step_bytes)
+    return max(_STREAMS, -(-CACHE_LINE // layout.step_bytes))
 
 
 # shape, x, x_chunk_bytes, weights, chunks, sums, ahead, pace
@@ -45,48 +46,38 @@ def shape_of(rows: int, panels: int, once: bool) -> int:
 def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, arguments: Sequence[Any]) -> None:
     x, x_chunk_bytes, weights, chunks, target, ahead, pace = arguments
     panel_bytes = builder.mul(chunks, I64(layout.chunk_bytes))
-    steps = (
-        RUN_STEPS if layout.product.in_halves else max(1, CACHE_LINE // layout.step_bytes)
-    )  # In a round of the loop.
-    round_bytes = steps * layout.step_bytes
-    # Weights that are read once bypass the caches, which keeps Python's memory cached. On Intel that is slower.
-    locality = 0 if once and IS_AMD else 3
+    steps = RUN_STEPS if layout.product.in_halves else max(1, CACHE_LINE // layout.step_bytes)  # In a loop's round.
+    rounds, round_bytes = layout.steps // steps, steps * layout.step_bytes
     sums = Sums(builder, rows, 2 * panels, target, 4 * panels * PANEL, layout.product, layout.sums)
     sums.store()
     with emit.loop(builder, 0, chunks) as chunk:
         done = builder.mul(chunk, I64(layout.chunk_bytes))
-        # Near its end, a stream of a wide tile goes on to its panel in the next tile.
-        ending = builder.icmp_signed(">", builder.add(done, I64(PREFETCH_BYTES // panels + CACHE_LINE)), panel_bytes)
-        leap = builder.select(ending, builder.mul(panel_bytes, I64(panels - 1)), I64(0))
-
-        def prefetch(within: Any) -> None:
-            paced = builder.udiv(builder.mul(builder.add(done, within), pace), I64(FULL_PACE))
-            for panel in range(panels):
-                emit.prefetch(builder, offset(builder, ahead, leap, (panel, panel_bytes), paced), locality)
-
         starts = [offset(builder, weights, (panel, panel_bytes), done) for panel in range(panels)]
-        for panel in range(panels):
-            emit.prefetch(builder, offset(builder, ahead, (panel, panel_bytes), done, (panels, _PAGE_WALK_BYTES)), 2)
         x_rows = [offset(builder, x, (chunk, x_chunk_bytes), row * layout.x_bytes) for row in range(rows)]
+        if once:
+            fetchers = [_fetch_ahead(builder, layout, start, panels, done, panel_bytes, rounds) for start in starts]
+        else:
+            fetchers = [_fetch_next_panel(builder, layout, ahead, chunk, pace, rounds)]
         headers = [layout.read_header(builder, start) for start in starts]
-        if layout.header_bytes:
-            prefetch(I64(0))
         if isinstance(layout, Scaled):
             sums.start(lambda row: layout.first_sums(builder, x_rows[row]))
-        with emit.loop(builder, 0, layout.steps // steps) as round_:
-            within = builder.add(builder.mul(round_, I64(round_bytes)), I64(layout.header_bytes))
-            for line in range(0, round_bytes, CACHE_LINE):
-                prefetch(builder.add(within, I64(line)))
-            column, run = offset(builder, x_rows[0], (round_, 4 * steps)), []
-            for step in range(steps):
-                places = [offset(builder, start, within, step * layout.step_bytes) for start in starts]
-                run.append(
-                    [it for pair in zip(places, headers, strict=True) for it in layout.read_step(builder, *pair)]
-                )
-                if not layout.product.in_halves:
-                    sums.add(offset(builder, column, 4 * step), layout.x_bytes, run.pop())
-            if run:
-                sums.add_run(column, layout.x_bytes, run, offset(builder, x_rows[0], RUN_STARTS, (round_, 4)))
+        with emit.loop(builder, 0, rounds) as round_:
+            if not (once or IS_AMD):
+                x_share = -(-rows * layout.x_bytes // rounds)
+                _fetch_lines(builder, offset(builder, x_rows[0], x_chunk_bytes), round_, x_share)
+                _fetch_lines(builder, offset(builder, starts[0], _NEAR_BYTES), round_, round_bytes)
+            column = offset(builder, x_rows[0], (round_, 4 * steps))
+            for panel, (start, header, fetch) in enumerate(zip(starts, headers, fetchers, strict=True)):
+                fetch(round_)
+                first = offset(builder, start, layout.header_bytes, (round_, round_bytes))
+                places = (offset(builder, first, step * layout.step_bytes) for step in range(steps))
+                run = (layout.read_step(builder, place, header) for place in places)
+                if layout.product.in_halves:
+                    run_starts = offset(builder, x_rows[0], RUN_STARTS, (round_, 4))
+                    sums.add_run(column, layout.x_bytes, list(run), run_starts, 2 * panel)
+                else:
+                    for step, vectors in enumerate(run):
+                        sums.add(offset(builder, column, 4 * step), layout.x_bytes, vectors, 2 * panel)
         if isinstance(layout, Scaled):
             scales = [scale for start in starts for scale in layout.read_header(builder, start)]
             sums.merge(
@@ -99,6 +90,43 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
             chain_ends = builder.icmp_unsigned("==", builder.urem(following, I64(_CHAIN_CHUNKS)), I64(0))
             with builder.if_then(builder.or_(chain_ends, builder.icmp_unsigned("==", following, chunks))):
                 sums.fold()
+
+
+def _fetch_lines(builder: Any, start: Any, round_: Any, round_bytes: int, locality: int = 3) -> None:
+    for line in range(0, round_bytes, CACHE_LINE):
+        emit.prefetch(builder, offset(builder, start, (round_, round_bytes), line), locality)
+
+
+def _fetch_ahead(
+    builder: Any, layout: Format, start: Any, panels: int, done: Any, panel_bytes: Any, rounds: int
+) -> Callable[[Any], None]:
+    """For weights that are read once. Returns what each round of the chunk at `start` calls."""
+    # They bypass the caches, which keeps Python's memory cached. On Intel that is slower.
+    distance, locality = _AHEAD_BYTES // panels, 0 if IS_AMD else 3
+    if IS_AMD:
+        emit.prefetch(builder, offset(builder, start, distance + panels * _PAGE_WALK_BYTES), 2)
+    # Near its end, a stream of a wide tile goes on to its panel in the next tile.
+    ending = builder.icmp_signed(">", builder.add(done, I64(distance + CACHE_LINE)), panel_bytes)
+    ahead = offset(builder, start, distance, builder.select(ending, builder.mul(panel_bytes, I64(panels - 1)), I64(0)))
+    if layout.header_bytes:
+        emit.prefetch(builder, ahead, locality)
+    body, round_bytes = offset(builder, ahead, layout.header_bytes), layout.steps * layout.step_bytes // rounds
+    return lambda round_: _fetch_lines(builder, body, round_, round_bytes, locality)
+
+
+def _fetch_next_panel(
+    builder: Any, layout: Format, ahead: Any, chunk: Any, pace: Any, rounds: int
+) -> Callable[[Any], None]:
+    """As `_fetch_ahead`, for one of several passes, which fetches at most half of a panel."""
+    count = -(-layout.chunk_bytes // (2 * CACHE_LINE * rounds))
+    stride = builder.udiv(builder.add(pace, I64(count * rounds - 1)), I64(count * rounds))
+
+    def fetch(round_: Any) -> None:
+        for index in range(count):
+            place = offset(builder, ahead, (chunk, pace), (round_, builder.mul(stride, I64(count))), (index, stride))
+            emit.prefetch(builder, place, 3 if IS_AMD else 2)
+
+    return fetch
 
 
 @functools.cache
@@ -136,8 +164,8 @@ def _multiply_any_shape(typing: Any, format_index: Any, shape: Any, arguments: A
 def multiply(typing: Any, tiles: Any, arguments: Any) -> Definition:
     """sums [rows, panels * PANEL] = x @ weights, given (shape, x, x_chunk_bytes, weights, chunks, sums, ahead, pace).
 
-    `tiles` is from `multiplier` and `shape` from `shape_of`. x is [chunks][rows][x_bytes]. Meanwhile memory is fetched
-    from `ahead` on, at pace / FULL_PACE of the rate at which the weights are read.
+    `tiles` is from `multiplier` and `shape` from `shape_of`. x is [chunks][rows][x_bytes]. Unless the weights are read
+    once, `pace` bytes from `ahead` on are fetched with each chunk.
     """
     kind = ir.FunctionType(ir.VoidType(), [I64] * len(_MULTIPLY.args)).as_pointer()
 
