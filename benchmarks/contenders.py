@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from huggingface_hub import hf_hub_download
 
-from benchmarks.client import Client, Json, together
+from benchmarks.client import Client, together
 from benchmarks.divergence import LISTED, Logprobs, listed_logprobs
 from benchmarks.workloads import LOADED_FIELDS, MODEL, Generation, Scoring
 from trueodds.engine.host import usable_cores
@@ -106,20 +106,20 @@ class Library:
         return workload.units / max(times[-1] for times in self.arrivals(workload))
 
     def arrivals(self, workload: Generation) -> list[list[float]]:
-        times = self._ask({"prompts": [body["prompt"] for body in workload.bodies()], "new": workload.new})
+        times = self._ask("generate", prompts=[body["prompt"] for body in workload.bodies()], new=workload.new)
         if list(map(len, times)) != [workload.new] * workload.streams:
             raise RuntimeError(f"The peer made {list(map(len, times))} tokens.")
         return list(times)
 
     def logprobs(self, ids: list[int], vocab_size: int) -> Logprobs:
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-            self._ask({"ids": ids[:-1], "logits_file": file.name})
+            self._ask("save_logits", ids=ids[:-1], logits_file=file.name)
             return listed_logprobs(np.load(file.name))
 
-    def _ask(self, request: Json) -> Any:
+    def _ask(self, method: str, **arguments: object) -> Any:
         child = self.process.child
         assert child.stdin is not None and child.stdout is not None
-        print(json.dumps(request), file=child.stdin, flush=True)
+        print(json.dumps({"method": method, **arguments}), file=child.stdin, flush=True)
         return json.loads(child.stdout.readline())
 
 

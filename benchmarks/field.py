@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.contenders import LLAMA_CPP, OPENVINO, VLLM, Contender
@@ -31,7 +32,7 @@ def peer_entries(model: str, every_setting: bool) -> list[Entry]:
     """Without `every_setting`, 16-bit weights run only in the type that suits the processor."""
     native = bool(FEATURES & {"avx512bf16", "bf16"})
     # Its environment, its name, its weights' bits, whether it suits the processor, and how it starts.
-    settings = [
+    settings: list[tuple[Path, str, int, bool, Callable[[str], AbstractContextManager[Contender]]]] = [
         (LLAMA_CPP, "llama.cpp BF16", 16, native, partial(contenders.llama_cpp, "BF16")),
         (LLAMA_CPP, "llama.cpp F16", 16, not native, partial(contenders.llama_cpp, "F16")),
         (LLAMA_CPP, "llama.cpp Q8_0", 8, True, partial(contenders.llama_cpp, "Q8_0")),

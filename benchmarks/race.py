@@ -30,7 +30,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
         with entry.start():
             pass
     entries += peer_entries(MODEL, every_setting=True) if peers else []
-    entries += [Entry(name, 16, partial(nullcontext, Server(Client(url)))) for name, url in urls.items()]
+    entries += [Entry(name, 16, partial(nullcontext[Contender], Server(Client(url)))) for name, url in urls.items()]
     results, machines = _Results(MODEL), []
     with ExitStack() as stack:
         field = {entry.name: stack.enter_context(entry.start()) for entry in entries}

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from xxhash import xxh3_128
 
-from trueodds import engine, ops, sampling
+from trueodds import ops, sampling
 from trueodds.engine.backend import Backend
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.models.protocol import Model
@@ -25,7 +25,7 @@ def engine_fingerprint(
     kernels = backend.kernels
     portable = backend.portable_numbers if model.kernels_only else ""
     return fingerprint(
-        [source_digest(package.__file__) for package in (engine, ops, sampling)],
+        [source_digest(file) for file in (__file__, ops.__file__, sampling.__file__)],
         [version(name).partition("+")[0] for name in _LIBRARIES],  # After a + comes the build, such as cpu.
         files_digest(checkpoint.files),
         (dtype, stored, kernels.kv_dtype, kernels.batch_invariant, model.kernels_only, model.paged),
@@ -39,7 +39,7 @@ def fingerprint(*causes: object) -> str:
 
 
 def source_digest(module_file: str | None) -> list[str]:
-    """Of the package whose `__init__.py` is given."""
+    """Of the package whose folder holds `module_file`."""
     return files_digest(sorted(Path(str(module_file)).parent.rglob("*.py")))
 
 

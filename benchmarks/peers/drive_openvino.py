@@ -48,4 +48,4 @@ class Driver:
 if __name__ == "__main__":
     driver = Driver(sys.argv[1], int(sys.argv[2]))
     for request in map(json.loads, sys.stdin):
-        print(json.dumps(driver.generate(**request) if "new" in request else driver.save_logits(**request)), flush=True)
+        print(json.dumps(getattr(driver, request.pop("method"))(**request)), flush=True)

@@ -11,7 +11,11 @@ import pytest
 
 from tests.engine.recorded import SETTINGS, digests
 
-RECORDED = {}
+RECORDED = {
+    "fp32": ("380134b4c0f3cdd3", "51de55b2be4f2b04"),
+    "int8": ("1218bc630d1af3bf", "92b552bb36221027"),
+    "int8-weights": ("67c15fd76a0f66d1", "5f6b5cdb6f58c5df"),
+}
 AS_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trueodds.ops.cpu import simd
-from trueodds.ops.cpu.elementary import exp, tanh
+from trueodds.ops.cpu.elementary import exp, log, tanh
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.target import LANES
 
@@ -36,6 +36,19 @@ def test_exp_and_tanh_at_the_edges():
     exps, tanhs = elementary([0, -87.5, -np.inf, np.nan, np.inf])
     np.testing.assert_array_equal(exps[:4], [1, 0, 0, np.nan])
     np.testing.assert_array_equal(tanhs, [0, -1, -1, np.nan, 1])
+
+
+@jit
+def logs(x):
+    for at in range(x.size):
+        x[at] = log(x[at])
+
+
+def test_log_is_accurate():
+    x = np.concatenate([np.geomspace(1e-300, 1e300, 10_001), np.linspace(0.5, 2, 10_001), [1, 1 + 2**-52, 1 - 2**-53]])
+    expected = np.log(x)
+    logs(x)
+    np.testing.assert_allclose(x, expected, rtol=2**-50)
 
 
 @jit

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import re
 import sys
 import threading
 from contextlib import contextmanager
+from datetime import datetime
 
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.server.asking import choice, forced, post, refusal
+from tests.server.asking import choice, forced, post, refusal, stream
 from tests.server.text.pieces import BOS, END, EOS, PIECES, sentencepiece
 from tests.tiny import VOCAB_SIZE, write_checkpoint
 from trueodds.engine import Engine, EngineConfig, LogprobsMode
@@ -201,3 +203,27 @@ def test_a_client_that_leaves_frees_its_row_within_two_steps(engine, body, strea
     asyncio.run(leave())
     assert 3 <= Gate.draws <= 5
     assert (engine.stats().running, engine.stats().blocks_held) == (0, 0)
+
+
+def test_every_reply_and_chunk_has_the_one_fingerprint(tiny):
+    bodies = {
+        "logprobs": {"prompt": "a", "continuations": [" cat"]},
+        "responses": {"input": "a", "max_output_tokens": 1},
+        "decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "a"}]},
+    }
+    replies = [tiny.post(f"/v1/{route}", json=body).json() for route, body in bodies.items()]
+    for body in ({"prompt": "a"}, {"messages": CHAT}):
+        replies += [post(tiny, **body), *stream(tiny, **body, stream_options={"include_usage": True})]
+    [fingerprint] = {reply["system_fingerprint"] for reply in replies}
+    assert re.fullmatch("fp_[0-9a-f]{16}", fingerprint)
+
+
+def test_the_fingerprint_follows_the_flags_that_change_a_reply(engine):
+    def fingerprint(**settings):
+        with serving(engine, **settings) as client:
+            return post(client, prompt="a")["system_fingerprint"]
+
+    changes = [{}, {"chat_template": "a"}, {"generation_config": "auto"}, {"logprobs_mode": LogprobsMode.RAW_LOGPROBS}]
+    changes += [{"trust_special_tokens": True}, {"template_date": datetime(2026, 1, 2)}]
+    assert len({fingerprint(**it) for it in changes}) == len(changes)
+    assert fingerprint(limits=Limits(max_n=3)) == fingerprint()
