@@ -130,6 +130,11 @@ def trueodds(*flags: str, model: str = MODEL) -> Iterator[Server]:
 
 
 @contextmanager
+def running_at(url: str) -> Iterator[Server]:
+    yield Server(Client(url))
+
+
+@contextmanager
 def vllm(dtype: str, model: str) -> Iterator[Server]:
     settings = {
         "VLLM_NO_USAGE_STATS": "1",

@@ -4,7 +4,7 @@ import platform
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,8 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.client import Client
-from benchmarks.contenders import Contender, Server, turn
+from benchmarks import contenders
+from benchmarks.contenders import Contender, turn
 from benchmarks.divergence import all_logprobs, mean_kl, text_ids
 from benchmarks.field import Entry, our_entries, peer_entries
 from benchmarks.limits import LAYOUTS, Machine, measure_machine, median_machine
@@ -30,7 +30,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
         with entry.start():
             pass
     entries += peer_entries(MODEL, every_setting=True) if peers else []
-    entries += [Entry(name, 16, partial(nullcontext[Contender], Server(Client(url)))) for name, url in urls.items()]
+    entries += [Entry(name, 16, partial(contenders.running_at, url)) for name, url in urls.items()]
     results, machines = _Results(MODEL), []
     with ExitStack() as stack:
         field = {entry.name: stack.enter_context(entry.start()) for entry in entries}
