@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -65,6 +66,12 @@ def prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
     """Asks for the cache line at `pointer`, which may be any address. Locality runs from 0, one use, to 3."""
     line = builder.bitcast(pointer, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(locality), I32(1)])
+
+
+def forget_memory(builder: Any) -> None:
+    """From here on LLVM reads memory anew. It would rather keep copies, and spill those that no register holds."""
+    llvm.initialize_native_asmparser()
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def offset(builder: Any, pointer: Any, *terms: Any) -> Any:

@@ -106,7 +106,9 @@ def _int16() -> Product:
 
 def _int8() -> Product:
     if _VNNI:
-        return Product("int8", _VNNI_NAME, partial(_x86, "avx512.vpdpbusd"), 4, fast=True, unsigned=True)
+        # A block's sums are scaled so often that their totals are best kept in registers, if there are 32.
+        add = partial(_x86, "avx512.vpdpbusd")
+        return Product("int8", _VNNI_NAME, add, 4, fast=True, registers=REGISTERS - 12, unsigned=True)
     if _PMADD:
         return Product(
             "int8", _VECTORS, _pmaddubsw, 4, fast=True, registers=REGISTERS // 2, unsigned=True, in_halves=True

@@ -47,6 +47,8 @@ class Sums:
 
     def merge(self, combine: Callable[[Any, Any, int, int], Any]) -> None:
         """Replaces what memory holds by combine(held, sum, row, vector)."""
+        if len(self._cells) > MOST_SUMS // 2:  # Otherwise there are registers for what memory holds too.
+            emit.forget_memory(self._builder)
         for index, cell in self._cells.items():
             held = emit.read(self._builder, self._place(*index), FLOATS)
             emit.write(self._builder, self._place(*index), combine(held, self._builder.load(cell), *index))

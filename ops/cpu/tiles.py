@@ -43,10 +43,17 @@ def shape_of(rows: int, panels: int, once: bool) -> int:
     return rows + MATMUL_ROWS * panels * once
 
 
+def _steps_in_a_round(layout: Format) -> int:
+    """Of the inner loop: at least a cache line's worth, and two for int8, whose tiles are low."""
+    if layout.product.in_halves:
+        return RUN_STEPS
+    return max(CACHE_LINE // layout.step_bytes, 2 if layout.product.per_lane == 4 else 1)
+
+
 def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, arguments: Sequence[Any]) -> None:
     x, x_chunk_bytes, weights, chunks, target, ahead, pace = arguments
     panel_bytes = builder.mul(chunks, I64(layout.chunk_bytes))
-    steps = RUN_STEPS if layout.product.in_halves else max(1, CACHE_LINE // layout.step_bytes)  # In a loop's round.
+    steps = _steps_in_a_round(layout)
     rounds, round_bytes = layout.steps // steps, steps * layout.step_bytes
     sums = Sums(builder, rows, 2 * panels, target, 4 * panels * PANEL, layout.product, layout.sums)
     sums.store()
