@@ -13,6 +13,7 @@ from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.events import Completion, EngineStats, TokenEvent
+from trueodds.engine.fingerprint import engine_fingerprint, start_digest
 from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_weights_fit, context_length, describe_weights, make_plan
@@ -46,6 +47,7 @@ class Engine:
         self.config = config
         report(f"Fetching {config.model}")
         self.checkpoint = checkpoint = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
+        self._file_digests = start_digest(checkpoint.files)  # While the back end is imported.
         context, parameters = context_length(config, checkpoint), checkpoint.weights.parameter_count
         dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         threads = config.threads or usable_cores()
@@ -85,10 +87,8 @@ class Engine:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever the same request could get other bits. Its first use reads the model's files again."""
-        from trueodds.engine.fingerprint import engine_fingerprint  # Here, so that a bare GPU machine needs no xxhash.
-
-        return engine_fingerprint(self.checkpoint, *self._formats)
+        """Changes whenever the same request could get other bits."""
+        return engine_fingerprint(self._file_digests.result(), *self._formats)
 
     def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""

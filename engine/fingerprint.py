@@ -2,24 +2,25 @@
 
 import hashlib
 import platform
+import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from xxhash import xxh3_128
 
 from trueodds import ops, sampling
 from trueodds.engine.backend import Backend
-from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.models.protocol import Model
 
 # Their releases can change a config's defaults, a prompt's tokens, a grammar's masks or the compiled code.
 _LIBRARIES = ("jinja2", "llguidance", "llvmlite", "numba", "numpy", "tokenizers", "torch", "transformers")
+_READ_BYTES = 2**23  # After each read a thread must win the GIL back, so they should be few.
 
 
 def engine_fingerprint(
-    checkpoint: Checkpoint, backend: Backend, model: Model, dtype: torch.dtype, stored: torch.dtype
+    file_digests: list[str], backend: Backend, model: Model, dtype: torch.dtype, stored: torch.dtype
 ) -> str:
     """Where all processors give the same bits, they get the same fingerprint. `stored` is the weights' format."""
     kernels = backend.kernels
@@ -27,7 +28,7 @@ def engine_fingerprint(
     return fingerprint(
         [source_digest(file) for file in (__file__, ops.__file__, sampling.__file__)],
         [version(name).partition("+")[0] for name in _LIBRARIES],  # After a + comes the build, such as cpu.
-        files_digest(checkpoint.files),
+        file_digests,
         (dtype, stored, kernels.kv_dtype, kernels.batch_invariant, model.kernels_only, model.paged),
         portable or (backend.name, backend.arithmetic, torch.__version__, _processor(kernels.device)),
     )
@@ -35,7 +36,7 @@ def engine_fingerprint(
 
 def fingerprint(*causes: object) -> str:
     """Of values whose `repr` is the same in every process."""
-    return f"fp_{xxh3_128(repr(causes).encode()).hexdigest()[:16]}"
+    return f"fp_{hashlib.sha256(repr(causes).encode()).hexdigest()[:16]}"
 
 
 def source_digest(module_file: str | None) -> list[str]:
@@ -45,11 +46,30 @@ def source_digest(module_file: str | None) -> list[str]:
 
 def files_digest(files: Iterable[Path]) -> list[str]:
     """By content alone, so that a copy elsewhere is the same. xxHash keeps up with memory; SHA-256 would not."""
+    from xxhash import xxh3_128  # Here, so that an engine also runs on a bare GPU machine that lacks it.
+
     digests = []
     for path in files:
         with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, xxh3_128).hexdigest())
+            content = xxh3_128()
+            while piece := file.read(_READ_BYTES):
+                content.update(piece)
+        digests.append(content.hexdigest())
     return digests
+
+
+def start_digest(files: list[Path]) -> Future[list[str]]:
+    """`files_digest` on a thread that never holds up an exit. It also fetches the files from disk for the loader."""
+    future: Future[list[str]] = Future()
+
+    def read() -> None:
+        try:
+            future.set_result(files_digest(files))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=read, name="trueodds-digest", daemon=True).start()
+    return future
 
 
 def _processor(device: torch.device) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from trueodds.ops.cpu.simd import at
 from trueodds.ops.cpu.tiles import multiplier, tallest_tile, widest_tile
 from trueodds.ops.protocol import Matrix
 
-_SLICE_ELEMENTS = 2**17  # Small enough to be transposed inside the cache.
+_SLICE_ELEMENTS = 2**20  # Enough to outweigh the calls into torch, and little memory beside the weights.
 # Both activations are x * sigmoid(linear * x + cubic * x**3).
 _GELU = 2 * math.sqrt(2 / math.pi)
 _SIGMOID_TERMS = {None: (0.0, 0.0), "silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}

@@ -10,6 +10,7 @@ from trueodds.engine import StartupError
 from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http import playground
+from trueodds.server.http.deferred_imports import defer_transformers
 from trueodds.server.http.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     config = flags.server_config()
     logger.info("Starting %s", flags.model)
     gc.disable()  # Imports make a million objects and no garbage.
+    defer_transformers()
     from trueodds.engine import Engine
     from trueodds.server.http.app import create_app
     from trueodds.server.pipeline.pipeline import Pipeline

@@ -80,12 +80,13 @@ def _decoder_steps(decoder: dict[str, object]) -> Iterable[object]:
 
 
 def _read_byte_level() -> Callable[[str], bytes]:
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    # Any other character stays out of Latin-1.
+    as_latin_1 = dict.fromkeys(range(256), 256) | {ord(shown): byte for byte, shown in bytes_to_unicode().items()}
 
     def read(token: str) -> bytes:
         try:
-            return bytes([byte_of[character] for character in token])
-        except KeyError:  # The tokenizer's own decoder also takes such a token as it is written.
+            return token.translate(as_latin_1).encode("latin-1")
+        except UnicodeEncodeError:  # The tokenizer's own decoder also takes such a token as it is written.
             return token.encode()
 
     return read

@@ -40,7 +40,7 @@ def check_kernels():
 
 if __name__ == "__main__":
     if sys.argv[2] == "neon":
-        target.IS_X86 = False  # Before any kernel's module reads it.
+        target.IS_X86, target.FEATURES = False, frozenset({"neon"})  # Before any kernel's module reads them.
         check_kernels()
         write_kernels(Path(sys.argv[1]), "aarch64-unknown-linux-gnu", "+neon")
     else:

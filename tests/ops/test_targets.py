@@ -17,28 +17,43 @@ pytestmark = [
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-MULTIPLYING = {"attend", "tiles0", "tiles1", "tiles2", "tiles3"}
+# Tiles are numbered as their formats are.
+IN_FP32, BF16, INT16, INT8 = {"attend", "tiles0", "tiles1", "tiles2", "tiles3"}, "tiles4", "tiles5", "tiles6"
+
+
+def run(arguments, settings):
+    command, root = [sys.executable, "-m", *arguments], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=os.environ | settings, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
 
 
 def assemblies(folder, features, mode):
     """Each kernel's assembly. The cache starts empty, since code that is loaded from it has no IR."""
     settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(folder / "cache")}
-    command = [sys.executable, "-m", "tests.ops.compile_kernels", folder, mode]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=os.environ | settings, capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0, done.stderr[-4000:]
+    run(["tests.ops.compile_kernels", folder, mode], settings)
     found = {path.stem: path.read_text() for path in folder.glob("*.s")}
-    assert found.keys() == MULTIPLYING | {"embed", "take", "norm", "matmul", "store"}
+    assert found.keys() == IN_FP32 | {BF16, INT16, INT8, "embed", "take", "norm", "matmul", "store"}
     return found
 
 
-def test_the_kernels_compile_for_avx512(tmp_path):
-    for name, assembly in assemblies(tmp_path, AVX512, "x86").items():
-        assert name not in MULTIPLYING or re.search(r"vfmadd\d+ps.*%zmm", assembly), name
+@pytest.mark.parametrize(
+    ("features", "register", "bf16"),
+    [(f"{AVX512},+sse4a,+avx512vnni,+avx512bf16", "zmm", "vdpbf16ps"), (f"{AVX2},+avxvnni", "ymm", "vfmadd")],
+    ids=["Zen 4", "AVX-VNNI"],
+)
+def test_the_kernels_compile_to_a_processor_s_own_products(tmp_path, features, register, bf16):
+    found = assemblies(tmp_path, features, "x86")
+    for name, product in (dict.fromkeys(IN_FP32, "vfmadd") | {BF16: bf16, INT16: "vpdpwssd", INT8: "vpdpbusd"}).items():
+        assert re.search(f"{product}.*%{register}", found[name]), name
 
 
 @pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
 def test_eight_lanes_are_right_on_avx2_and_compile_for_neon(tmp_path):
     for name, assembly in assemblies(tmp_path, AVX2, "neon").items():
         assert not re.search(r"\bbl\s+(fmaf|__extendhfsf2)", assembly), f"{name} calls a library for arithmetic"
-        assert name not in MULTIPLYING or re.search(r"fmla\s+v\d+\.4s", assembly), name
+        assert name not in IN_FP32 or re.search(r"fmla\s+v\d+\.4s", assembly), name
+
+
+@pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
+def test_narrow_products_are_right_on_avx2():
+    run(["pytest", "tests/ops/test_narrow.py"], {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2})
