@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 
 import torch
 from torch import Tensor
@@ -28,9 +29,11 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()
 
     def take(self, size: int) -> Tensor:
-        if size > len(self._free):
-            self._free = reserve(max(size, _SLAB_BYTES), huge_pages=True)
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        with self._lock:
+            if size > len(self._free):
+                self._free = reserve(max(size, _SLAB_BYTES), huge_pages=True)
+            taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic
 
 import torch
@@ -18,6 +19,7 @@ from trueodds.ops.protocol import Activation, Attention, Kernels, Matrix, Norm, 
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 _VISION = ("vision_tower.", "multi_modal_projector.")  # Gemma 3 is served as text.
+_LAYERS_AT_ONCE = 4  # Each has its stored weights in memory meanwhile.
 
 
 class Packer(Generic[Weight, Pool]):
@@ -48,6 +50,10 @@ class Packer(Generic[Weight, Pool]):
         architecture, names = self._architecture, self._family.names
         hidden = architecture.hidden_size
         embedding, head = self._embedding_and_head()  # The largest go first, while little else is in memory.
+        # As many as torch may use. Each works alone, since half of the time goes to page faults, which it cannot share.
+        threads = min(torch.get_num_threads(), _LAYERS_AT_ONCE)
+        with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
+            layers = list(pool.map(self._layer, range(len(architecture.layers))))
         decoder = Decoder(
             kernels=self._kernels,
             vocab_size=architecture.vocab_size,
@@ -55,7 +61,7 @@ class Packer(Generic[Weight, Pool]):
             embedding=embedding,
             embedding_scale=hidden**0.5 if self._family.scales_embedding else 1.0,
             positions=self._table(names.positions, architecture.learned_positions) if names.positions else None,
-            layers=[(self._attention(at, shape), self._mlp(at)) for at, shape in enumerate(architecture.layers)],
+            layers=layers,
             final_norm=self._norm(names.final_norm, hidden),
             head=head,
             logit_cap=architecture.logit_cap,
@@ -74,6 +80,9 @@ class Packer(Generic[Weight, Pool]):
                 names.pop()
         tables = [self._table(name, shape[0]) for name in names]
         return tables[0], tables[-1]
+
+    def _layer(self, index: int) -> tuple[SelfAttention[Weight], Mlp[Weight]]:
+        return self._attention(index, self._architecture.layers[index]), self._mlp(index)
 
     def _attention(self, index: int, shape: LayerShape) -> SelfAttention[Weight]:
         architecture, names = self._architecture, self._family.names
