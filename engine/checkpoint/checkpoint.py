@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.configuration_utils import PreTrainedConfig
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer, small_files
 from trueodds.engine.checkpoint.settings import read_config, read_object, rope_settings, rope_switch, stated_eos_ids

@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import PreTrainedConfig
+from transformers.models.auto.configuration_auto import AutoConfig
 
 from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.errors import StartupError

@@ -4,7 +4,10 @@ import logging
 from pathlib import Path
 
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.configuration_utils import PreTrainedConfig
+from transformers.models.auto.tokenization_auto import AutoTokenizer
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.checkpoint.settings import read_object

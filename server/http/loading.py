@@ -3,6 +3,8 @@
 import atexit
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fastapi import FastAPI
 
@@ -20,19 +22,18 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     """Loads the model and logs the plan. The result is not yet guarded."""
     config = flags.server_config()
     logger.info("Starting %s", flags.model)
-    gc.disable()  # Imports make a million objects and no garbage.
-    defer_transformers()
-    from trueodds.engine import Engine
-    from trueodds.server.http.app import create_app
-    from trueodds.server.pipeline.pipeline import Pipeline
-    from trueodds.server.pipeline.processors import ProcessorRegistry
-
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report what is still frozen as leaks.
-    gc.enable()
-
     try:
-        registry = ProcessorRegistry(flags.logits_processor or (), flags.default_logits_processor or ())
+        with _importing():
+            from trueodds.server.pipeline.processors import ProcessorRegistry
+
+            # Others' code may rely on all of transformers: processors come first, and remote code gets it whole.
+            registry = ProcessorRegistry(flags.logits_processor or (), flags.default_logits_processor or ())
+            if not flags.trust_remote_code:
+                defer_transformers()
+            from trueodds.engine import Engine
+            from trueodds.server.http.app import create_app
+            from trueodds.server.pipeline.pipeline import Pipeline
+
         engine = Engine(flags.engine_config(), progress=logger.info)
         registry.check_defaults(engine.checkpoint.tokenizer)
     except StartupError as error:
@@ -55,6 +56,17 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     # All that was loaded stays. Left to the collector, each full pass over it would stall every stream.
     gc.freeze()
     return app
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # Imports make a million objects and no garbage.
+    try:
+        yield
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report what is still frozen as leaks.
+        gc.enable()
 
 
 def _document_key(app: FastAPI) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from trueodds.engine import InvalidRequest, StartupError
 from trueodds.server.encoding import Json
