@@ -14,14 +14,14 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 BLOCK = r"```{}\n((?:(?!```).*\n)*)```\n"
 EXAMPLE = re.compile(BLOCK.format("(bash|python)") + r"\n" + BLOCK.format("text"))
 DECIMAL = re.compile(r"-?\d+\.\d+")
-VARYING = re.compile(rf'{DECIMAL.pattern}|(?<="cached_tokens":)\d+|\s')
+VARYING = re.compile(rf'{DECIMAL.pattern}|(?<="cached_tokens":)\d+|(?<="fp_)\w+|\s')
 
 
 def assert_prints(language, code, shown):
     runner = {"bash": "sh", "python": sys.executable}[language]
     printed = subprocess.check_output([runner, "-c", code], text=True, timeout=PATIENCE)
     assert VARYING.sub("", printed) == VARYING.sub("", shown)
-    # The last digits differ between kinds of processor.
+    # On a GPU the last digits differ.
     numbers = [[float(number) for number in DECIMAL.findall(text)] for text in (printed, shown)]
     assert numbers[0] == pytest.approx(numbers[1], abs=2e-3)
 

@@ -48,5 +48,5 @@ def test_a_small_cache_shortens_the_context_and_says_so(tiny_folder):
 def test_a_replica_s_cache_stays_within_its_share(tiny_folder):
     process = psutil.Process().memory_info()
     engine = Engine(EngineConfig(tiny_folder, device="cpu", cpu_memory=process.rss - process.shared + 2**28))
-    megabytes = re.fullmatch(r".* in ([\d.]+) MiB", dict(engine.plan.summary)["KV cache"])
+    megabytes = re.fullmatch(r".* in ([\d.]+) MiB, float32", dict(engine.plan.summary)["KV cache"])
     assert float(megabytes[1]) < 256

@@ -32,6 +32,8 @@ def other_value(flag):
     special = {
         "dtype": "float16",
         "quantization": "int8",
+        "arithmetic": "bf16",
+        "kv_cache_dtype": "float16",
         "template_date": "2026-01-31",
         "device": "cpu",
         "logprobs_mode": "raw_logits",

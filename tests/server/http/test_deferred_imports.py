@@ -39,4 +39,4 @@ loaded()
 
 def test_another_model_gets_all_of_transformers(tmp_path):
     folder = write_checkpoint(tmp_path, "olmo2", tokenizer=True)
-    assert "transformers" in after_loading(folder, "print(dict(pipeline.plan.summary)['Model path'])")
+    assert after_loading(folder, "print(dict(pipeline.plan.summary)['Model path'])")[0] == "general:"
