@@ -92,7 +92,10 @@ class Kernels(Protocol[Weight, Pool]):
         """Whether a token's bits are the same in every batch and chunking."""
 
     def pack(self, matrix: Matrix, into: Weight | None = None) -> Weight:
-        """Copies `matrix` to the back end's layout. It may overwrite a weight `into`, so captured passes stay valid."""
+        """Copies `matrix` to the back end's layout. It may overwrite a weight `into`, so captured passes stay valid.
+
+        Several threads may pack at once.
+        """
 
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         """About how much memory `pack` takes for so many parameters."""
