@@ -58,8 +58,9 @@ def run_matmul(arguments: int, tokens: int, team: int) -> int:
     groups = _ceil(bands, max(_FEWEST_BANDS, _CACHED_X_BYTES // (height * weight.chunks * weight.x_bytes)))
     if bands >= _OWN_BANDS * call.threads:
         groups = _ceil(groups, call.threads) * call.threads
+    panels = _ceil(weight.widest_tile, height) if bands == 1 else 1  # Only a lone band has tiles of several panels.
     # A multiple of the threads, so that they finish together.
-    columns = min(weight.panels, _ceil(weight.panels, _ceil(weight.widest_tile, height) * call.threads) * call.threads)
+    columns = min(weight.panels, _ceil(weight.panels, panels * call.threads) * call.threads)
     for_each(team, tokens, _lay_out_row, (arguments, height))
     for_each(team, groups * columns, _multiply_group, (arguments, tokens, height, groups, columns))
     return 0

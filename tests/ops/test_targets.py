@@ -10,10 +10,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="The other targets are compiled from x86-64."),
-]
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="The other targets are compiled from x86-64.")
+needs_avx2 = pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -36,6 +34,7 @@ def assemblies(folder, features, mode):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "register", "bf16"),
     [(f"{AVX512},+sse4a,+avx512vnni,+avx512bf16", "zmm", "vdpbf16ps"), (f"{AVX2},+avxvnni", "ymm", "vfmadd")],
@@ -47,13 +46,14 @@ def test_the_kernels_compile_to_a_processor_s_own_products(tmp_path, features, r
         assert re.search(f"{product}.*%{register}", found[name]), name
 
 
-@pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
+@pytest.mark.slow
+@needs_avx2
 def test_eight_lanes_are_right_on_avx2_and_compile_for_neon(tmp_path):
     for name, assembly in assemblies(tmp_path, AVX2, "neon").items():
         assert not re.search(r"\bbl\s+(fmaf|__extendhfsf2)", assembly), f"{name} calls a library for arithmetic"
         assert name not in IN_FP32 or re.search(r"fmla\s+v\d+\.4s", assembly), name
 
 
-@pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
+@needs_avx2
 def test_narrow_products_are_right_on_avx2():
     run(["pytest", "tests/ops/test_narrow.py"], {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2})
