@@ -2,6 +2,6 @@
 
 A driver is given a model and a number of threads, and answers each line of JSON with another:
 
-- `{"prompts": [[id, ...], ...], "new": N}`: for each prompt, the seconds until each of its N new tokens.
-- `{"ids": [id, ...], "logits_file": PATH}`: null, once the logits after each id are saved there by numpy.
+- `{"method": "generate", "prompts": [[id, ...], ...], "new": N}`: for each prompt, the seconds until each new token.
+- `{"method": "save_logits", "ids": [id, ...], "logits_file": PATH}`: null, once numpy has saved each id's logits there.
 """
