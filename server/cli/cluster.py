@@ -109,8 +109,8 @@ def _application(flags: ClusterFlags) -> Iterator[None]:
         except RuntimeError as error:
             failed = ray_serve.status().applications.get(APPLICATION)
             messages = [deployment.message for deployment in failed.deployments.values()] if failed else []
-            if cause := re.search(r"StartupError: (.*)", "\n".join(messages)):
-                raise StartupError(cause[1]) from error
+            if causes := re.findall(r"StartupError: (.*)", "\n".join(messages)):
+                raise StartupError(causes[-1]) from error  # A traceback ends with the error that names the flags.
             raise
         chat = ray_serve.get_deployment_handle("Replica", APPLICATION).can_chat.remote().result()
         announce(flags, flags.port, chat=chat)
