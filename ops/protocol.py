@@ -3,16 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Batch, Spans
 
-Activation = Literal["silu", "gelu_tanh"]
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's, for a gated matrix: g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
 Arithmetic = Literal["fp32", "bf16", "int8"]
 Forward = Callable[[Batch], Tensor]
+UNIT_EPS = 1e-6  # The delta rule divides a query or a key by sqrt(its squared length + this).
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +65,44 @@ class Attention:
     k_norm: Norm | None = None
     # fp32 [positions, R] on the device: R/2 cosines, then R/2 sines. Turns pairs (i, i + R/2) of a head; R <= head_dim.
     rotary: Tensor | None = None
+    v_norm: Norm | None = None
+    sinks: Tensor | None = None  # fp32 [heads] on the device: one more score in each softmax, with a value of zero.
+    shares_kv: bool = False  # It has only queries, and reads the keys and values that an earlier layer stored.
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + (0 if self.shares_kv else 2 * self.kv_heads)) * self.head_dim
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A short causal convolution of each channel by itself. Its state is the inputs of the last tokens."""
+
+    weight: Tensor  # fp32 [taps, channels] on the device. The last tap is the token's own.
+    bias: Tensor | None = None
+    silu: bool = False
+
+    @property
+    def state_floats(self) -> int:
+        return self.weight[1:].numel()
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """The gated delta rule of Gated DeltaNet. Its state is a matrix [key_dim, value_dim] for each value head."""
+
+    key_heads: int  # Consecutive value heads share one, and its query.
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    # fp32 [value_heads] on the device. At each token the state decays by exp(-exp(log_rate) * softplus(a + step_bias)).
+    log_rates: Tensor
+    step_biases: Tensor
+    norm: Norm  # Over each head's output.
+
+    @property
+    def state_floats(self) -> int:
+        return self.value_heads * self.key_dim * self.value_dim
 
 
 class KVPool(Protocol):
@@ -71,10 +119,22 @@ Weight = TypeVar("Weight")
 Pool = TypeVar("Pool", bound=KVPool)
 
 
+@dataclass(frozen=True, eq=False)
+class Experts(Generic[Weight]):
+    """A token goes to the `top_k` experts that the router scores highest. Of two that tie, the lower id comes first."""
+
+    router: Weight
+    up: Weight  # From `pack_experts`, as is `down`.
+    down: Weight
+    top_k: int
+    renormalize: bool = True  # An expert's share is a softmax over the chosen scores, or else over all.
+    scales: Tensor | None = None  # fp32 [experts] on the device, which multiply the shares.
+
+
 class Kernels(Protocol[Weight, Pool]):
     """Activations are contiguous [tokens, width] tensors of `dtype`. There may be no tokens.
 
-    A call may overwrite its `residual` and return it; it changes no other argument but the pool.
+    A call may overwrite its `residual` and return it; it changes no other argument but the pool or the states.
     """
 
     @property
@@ -97,11 +157,17 @@ class Kernels(Protocol[Weight, Pool]):
         Several threads may pack at once.
         """
 
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Weight:
+        """As `pack`, for matrices that differ only in their values."""
+
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         """About how much memory `pack` takes for so many parameters."""
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> Pool:
         """On the CPU, a block's pages are touched only once it is used."""
+
+    def allocate_states(self, slots: int, floats: int) -> Tensor:
+        """fp32 [slots, floats], for one layer's recurrent state. A slot's layout is the back end's own."""
 
     def embed(self, ids: Tensor, table: Weight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         """residual + scale * table[ids]. The same table may serve `logits`."""
@@ -112,14 +178,26 @@ class Kernels(Protocol[Weight, Pool]):
     def linear(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """residual + weight(norm(x)), with the weight's bias and activation."""
 
+    def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
+        """residual + x * factor. A tensor has x's shape, or one column."""
+
+    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[Weight]) -> Tensor:
+        """The sum of share * down(up(x)) over each token's experts, which the router chooses from `routed`."""
+
     def logits(self, x: Tensor, weight: Weight, *, soft_cap: float | None = None) -> Tensor:
         """weight(x) as contiguous fp32, capped. May be overwritten by the next call of `logits`."""
 
     def store_kv(self, qkv: Tensor, attention: Attention, pool: Pool, layer: int, spans: Spans) -> Tensor:
-        """Norms and rotates qkv [T, (heads + 2 * kv_heads) * head_dim], stores keys and values, returns the queries."""
+        """Norms and rotates qkv [T, qkv_width], stores the keys and values if it has any, and returns the queries."""
 
     def attend(self, queries: Tensor, attention: Attention, pool: Pool, layer: int, spans: Spans) -> Tensor:
         """[T, heads * head_dim] to the same shape. A span may read blocks that another span of this step stored."""
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        """[T, channels] to the same shape. It loads and saves `states` as the batch says, as does `delta_rule`."""
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        """To [T, value_heads * value_dim], a token at a time. `gates` has z in that width, then each head's b and a."""
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         """x[index]"""

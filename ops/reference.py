@@ -1,23 +1,37 @@
 """The kernels in plain torch: the specification of the other back ends, and the fall-back on any device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueodds.ops.batch import Spans
-from trueodds.ops.paging import BLOCK_SIZE
-from trueodds.ops.protocol import Activation, Attention, Forward, Matrix, Norm
+from trueodds.ops.batch import Batch, Spans
+from trueodds.ops.paging import BLOCK_SIZE, NO_SLOT
+from trueodds.ops.protocol import (
+    UNIT_EPS,
+    Activation,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Forward,
+    Matrix,
+    Norm,
+)
 
 
 @dataclass(frozen=True)
 class DenseWeight:
-    matrix: Tensor  # [N, K]
+    matrix: Tensor  # [N, K]. Experts have a first axis before that, as has their bias.
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+
+    def of_expert(self, expert: int) -> "DenseWeight":
+        return replace(self, matrix=self.matrix[expert], bias=None if self.bias is None else self.bias[expert])
 
 
 def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, dtype: torch.dtype) -> DenseWeight:
@@ -34,6 +48,16 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
         if target is not None and source is not None:
             target.copy_(source.detach())
     return into
+
+
+def pack_dense_experts(matrices: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> DenseWeight:
+    first = matrices[0]
+    rows = torch.empty(len(matrices), sum(map(len, first.parts)), first.parts[0].shape[1], dtype=dtype, device=device)
+    bias = None if first.bias is None else rows.new_empty(rows.shape[:2])
+    stack = DenseWeight(rows, bias, first.activation, first.gated)
+    for expert, matrix in enumerate(matrices):
+        pack_dense(matrix, stack.of_expert(expert), device, dtype)
+    return stack
 
 
 @dataclass(frozen=True)
@@ -62,12 +86,18 @@ class ReferenceKernels:
     def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
         return pack_dense(matrix, into, self.device, self.dtype)
 
+    def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
+        return pack_dense_experts(matrices, self.device, self.dtype)
+
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> DensePool:
         shapes = [(blocks, 2, BLOCK_SIZE, layer.kv_heads, layer.head_dim) for layer in layers]
         return DensePool([torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes])
+
+    def allocate_states(self, slots: int, floats: int) -> Tensor:
+        return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
 
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return _add(table.matrix[ids] * scale, residual)
@@ -85,47 +115,119 @@ class ReferenceKernels:
         out = functional.linear(x if norm is None else self.norm(x, norm), weight.matrix, weight.bias)
         if weight.gated:
             gate, up = out.chunk(2, -1)
+            if isinstance(clamped := weight.activation, ClampedSwiglu):
+                gate, up = gate.clamp(max=clamped.limit), up.clamp(-clamped.limit, clamped.limit) + 1
             return _add(_activate(gate, weight.activation) * up, residual)
         return _add(_activate(out, weight.activation), residual)
+
+    def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
+        return _add(x * factor, residual)
+
+    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[DenseWeight]) -> Tensor:
+        router = experts.router
+        scores = _add(routed.float() @ router.matrix.float().T, router.bias)
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
+        shares = scores.gather(1, chosen).softmax(1) if experts.renormalize else scores.softmax(1).gather(1, chosen)
+        if experts.scales is not None:
+            shares = shares * experts.scales[chosen]
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            tokens, ranks = torch.where(chosen == expert)
+            inner = self.linear(x[tokens], experts.up.of_expert(expert))
+            out[tokens] += shares[tokens, ranks, None] * self.linear(inner, experts.down.of_expert(expert))
+        return out.to(x.dtype)
 
     def logits(self, x: Tensor, weight: DenseWeight, *, soft_cap: float | None = None) -> Tensor:
         return _cap(self.linear(x, weight).float(), soft_cap)
 
     def store_kv(self, qkv: Tensor, attention: Attention, pool: DensePool, layer: int, spans: Spans) -> Tensor:
-        counts = [attention.heads, attention.kv_heads, attention.kv_heads]
+        counts = [attention.heads, *[0 if attention.shares_kv else attention.kv_heads] * 2]
         queries, keys, values = qkv.unflatten(1, (sum(counts), attention.head_dim)).split(counts, 1)
         if attention.q_norm is not None:
             queries = self.norm(queries, attention.q_norm)
         if attention.k_norm is not None:
             keys = self.norm(keys, attention.k_norm)
+        if attention.v_norm is not None:
+            values = self.norm(values, attention.v_norm)
         if attention.rotary is not None:
             angles = attention.rotary[spans.positions]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         blocks, offsets = spans.block_table[spans.rows, spans.positions // BLOCK_SIZE], spans.positions % BLOCK_SIZE
-        pool.layers[layer][blocks, :, offsets] = torch.stack([keys, values], 1)
+        if not attention.shares_kv:
+            pool.layers[layer][blocks, :, offsets] = torch.stack([keys, values], 1)
         return torch.flatten(queries, 1).contiguous()
 
     def attend(self, queries: Tensor, attention: Attention, pool: DensePool, layer: int, spans: Spans) -> Tensor:
         out = torch.empty_like(queries)
         first = 0
         for row, start, length in spans.host:
-            seen = torch.arange(start + length, device=self.device)
+            window = attention.window or start + length
+            seen = torch.arange(max(0, start + 1 - window), start + length, device=self.device)
             stored = pool.layers[layer][spans.block_table[row, seen // BLOCK_SIZE], :, seen % BLOCK_SIZE]
             keys, values = stored.float().unbind(1)
             own = queries[first : first + length].float().view(length, attention.kv_heads, -1, attention.head_dim)
             scores = _cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.soft_cap)
-            distance = seen[start:, None] - seen
-            hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            distance = seen[-length:, None] - seen
+            scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+            if attention.sinks is not None:
+                sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, length, 1)
+                scores = torch.cat([scores, sinks], -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             out[first : first + length] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
             first += length
         return out
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        def step(token: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            inputs = torch.cat([state, x[token].float()]).view_as(convolution.weight)
+            return _add((inputs * convolution.weight).sum(0), convolution.bias), inputs[1:]
+
+        out = _scan(step, states, batch, torch.empty_like(x, dtype=torch.float32))
+        return (functional.silu(out) if convolution.silu else out).to(x.dtype)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        heads, key_width = rule.value_heads, rule.key_heads * rule.key_dim
+        *pair, values = qkv.float().split([key_width, key_width, heads * rule.value_dim], 1)
+        queries, keys = (_unit(it.unflatten(1, (-1, rule.key_dim))) for it in pair)
+        queries, keys = (it.repeat_interleave(heads // rule.key_heads, 1) for it in (queries, keys))
+        z, b, a = gates.float().split([heads * rule.value_dim, heads, heads], 1)
+        values, decays = (
+            values.unflatten(1, (heads, -1)),
+            -rule.log_rates.exp() * functional.softplus(a + rule.step_biases),
+        )
+
+        def step(token: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            key = keys[token, :, :, None]
+            memory = state.view(heads, rule.key_dim, -1) * decays[token, :, None, None].exp()
+            delta = (values[token] - (key * memory).sum(1)) * b[token, :, None].sigmoid()
+            memory = memory + key * delta[:, None]
+            return (queries[token, :, :, None] * memory).sum(1) * rule.key_dim**-0.5, memory
+
+        out = _scan(step, states, batch, torch.empty_like(values))
+        return (self.norm(out, rule.norm).flatten(1) * functional.silu(z)).to(qkv.dtype)
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         return x[index]
 
     def capture(self, forward: Forward, max_tokens: int, block_table: Tensor) -> Forward:
         return forward
+
+
+def _scan(step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: Tensor, batch: Batch, out: Tensor) -> Tensor:
+    """Fills `out` by `step`, which takes a token's index and the state before it, to its output and the next state."""
+    loads, saves, first = batch.loads.tolist(), batch.saves.tolist(), 0
+    for span in batch.tokens.host:
+        state = torch.zeros_like(states[0]) if loads[first] == NO_SLOT else states[loads[first]]
+        for token in range(first, first + span.length):
+            out[token], state = step(token, state.flatten())
+            if saves[token] != NO_SLOT:
+                states[saves[token]] = state.flatten()
+        first += span.length
+    return out
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)
 
 
 def _add(x: Tensor, other: Tensor | None) -> Tensor:
@@ -139,6 +241,10 @@ def _cap(x: Tensor, cap: float | None) -> Tensor:
 def _activate(x: Tensor, activation: Activation | None) -> Tensor:
     if activation is None:
         return x
+    if isinstance(activation, ClampedSwiglu):
+        return x * torch.sigmoid(activation.alpha * x)
+    if activation == "sigmoid":
+        return torch.sigmoid(x)
     return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
 
 

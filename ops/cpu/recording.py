@@ -28,7 +28,7 @@ class Recording:
         def spans(length: int) -> Spans:
             return Spans(blank(length), blank(length), blank(1), block_table, ())
 
-        self.batch = Batch(blank(tokens), spans(tokens), spans(outputs), blank(outputs))
+        self.batch = Batch(blank(tokens), spans(tokens), spans(outputs), blank(outputs), blank(tokens), blank(tokens))
         self._calls: list[list[int]] = []
         self._buffers: list[tuple[Tensor, weakref.ref[NDArray[np.float32]]]] = []
         self._constants: list[Tensor] = []
@@ -73,7 +73,8 @@ class Recording:
 def _variables(batch: Batch) -> list[int]:
     """The two counts, then addresses."""
     tokens, outputs = batch.tokens, batch.outputs
-    columns = batch.token_ids, batch.output_index, tokens.positions, tokens.rows, outputs.positions, outputs.rows
+    columns = [batch.token_ids, batch.output_index, batch.loads, batch.saves]
+    columns += [tokens.positions, tokens.rows, outputs.positions, outputs.rows]
     return [batch.token_ids.shape[0], batch.output_index.shape[0], *(column.data_ptr() for column in columns)]
 
 

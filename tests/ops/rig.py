@@ -3,8 +3,8 @@
 import torch
 
 from trueodds.ops.batch import Span, make_batch
-from trueodds.ops.paging import blocks_for
-from trueodds.ops.protocol import Attention, Matrix, Norm
+from trueodds.ops.paging import StateSlots, blocks_for
+from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Experts, Matrix, Norm
 from trueodds.ops.reference import ReferenceKernels
 
 
@@ -30,13 +30,49 @@ class Rig:
     def norm(self, width, centered=False):
         return Norm(1 + self.floats(width) / 4, 1e-5, self.floats(width) if centered else None, centered)
 
-    def attention(self, heads, kv_heads, head_dim, *, rotated=None, normed=False, **fields):
+    def attention(self, heads, kv_heads, head_dim, *, rotated=None, normed=False, sinks=False, **fields):
         if rotated != 0:
             angles = self.floats(1024, (rotated or head_dim) // 2)
             fields["rotary"] = torch.cat([angles.cos(), angles.sin()], 1)
         if normed:
-            fields |= {"q_norm": self.norm(head_dim), "k_norm": self.norm(head_dim)}
+            fields |= {name: self.norm(head_dim) for name in ("q_norm", "k_norm", "v_norm")}
+        if sinks:
+            fields["sinks"] = self.floats(heads) * 2
         return Attention(heads, kv_heads, head_dim, head_dim**-0.5, **fields)
+
+    def experts(self, count, top_k, width, inner, *, bias=False, activation="silu", quantization=None, **fields):
+        def stack(parts, outputs, inputs, **options):
+            matrices = [
+                Matrix(
+                    [self.matrix(outputs, inputs, torch.bfloat16) for _ in range(parts)],
+                    self.host(parts * outputs) if bias else None,
+                    quantization=quantization,
+                    **options,
+                )
+                for _ in range(count)
+            ]
+            return self.kernels.pack_experts(matrices)
+
+        router = self.kernels.pack(Matrix([self.matrix(count, width)], self.host(count) if bias else None))
+        up, down = stack(2, inner, width, activation=activation, gated=True), stack(1, width, inner)
+        return Experts(router, up, down, top_k, **fields)
+
+    def convolution(self, taps, channels, bias=False, silu=False):
+        return Convolution(self.floats(taps, channels) / 2, self.floats(channels) if bias else None, silu)
+
+    def delta_rule(self, key_heads, value_heads, key_dim, value_dim):
+        rates, biases = self.floats(2, value_heads)
+        return DeltaRule(key_heads, value_heads, key_dim, value_dim, rates - 1, biases, self.norm(value_dim))
+
+    def states(self, mixer, slots=8):
+        """Full of NaN, as a slot may be before it is saved to."""
+        return self.kernels.allocate_states(slots, mixer.state_floats).fill_(torch.nan)
+
+    def recurrent_batch(self, *spans):
+        """Each is (row, start, length, the slot to load, {position: the slot to save to})."""
+        slots, own = [StateSlots(*span[3:]) for span in spans], [Span(*span[:3]) for span in spans]
+        table = self.integers([[0]] * (len(spans) + 4))
+        return make_batch([0] * sum(span.length for span in own), own, [0] * len(own), table, slots)
 
     def block_table(self, rows, length):
         """Scattered blocks. As in the engine, block 0 and a last row belong to no sequence."""
