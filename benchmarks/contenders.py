@@ -150,9 +150,10 @@ def vllm(dtype: str, model: str) -> Iterator[Server]:
         yield server
 
 
-def llama_cpp(weights: str, model: str) -> AbstractContextManager[Library]:
+def llama_cpp(weights: str, model: str, greedy: bool = False) -> AbstractContextManager[Library]:
     write = [str(LLAMA_CPP / "bin/python"), str(PEERS / "write_gguf.py"), _model_folder(model), weights]
-    return _drive(LLAMA_CPP, "drive_llama_cpp.py", _converted(LLAMA_CPP / f"{Path(model).name}-{weights}", write))
+    file = _converted(LLAMA_CPP / f"{Path(model).name}-{weights}", write)
+    return _drive(LLAMA_CPP, "drive_llama_cpp.py", file, *(["--greedy"] if greedy else []))
 
 
 def openvino(weights: str, model: str) -> AbstractContextManager[Library]:
@@ -171,9 +172,9 @@ def _converted(path: Path, command: Sequence[str]) -> Path:
 
 
 @contextmanager
-def _drive(environment: Path, driver: str, model: Path) -> Iterator[Library]:
+def _drive(environment: Path, driver: str, model: Path, *flags: str) -> Iterator[Library]:
     started = time.perf_counter()
-    command = [str(environment / "bin/python"), str(PEERS / driver), str(model), str(usable_cores())]
+    command = [str(environment / "bin/python"), str(PEERS / driver), str(model), str(usable_cores()), *flags]
     with _running(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)) as process:
         contender = Library(process)
         contender.arrivals(_WARM_UP)

@@ -28,14 +28,18 @@ def our_entries(model: str) -> list[Entry]:
     return [entry("trueodds", 16, "fp32"), entry("trueodds bf16", 16, "bf16"), entry("trueodds int8", 8, "int8")]
 
 
-def peer_entries(model: str, every_setting: bool) -> list[Entry]:
-    """Without `every_setting`, 16-bit weights run only in the type that suits the processor."""
+def peer_entries(model: str, every_setting: bool, mixture: bool = False) -> list[Entry]:
+    """Without `every_setting`, 16-bit weights run only in the type that suits the processor.
+
+    A `mixture` runs on llama.cpp alone, which then decodes greedily, so that it meets the experts that trueodds would.
+    """
+    llama_cpp = partial(contenders.llama_cpp, greedy=mixture)
     native = bool(FEATURES & {"avx512bf16", "bf16"})
     # Its environment, its name, its weights' bits, whether it suits the processor, and how it starts.
     settings: list[tuple[Path, str, int, bool, Callable[[str], AbstractContextManager[Contender]]]] = [
-        (LLAMA_CPP, "llama.cpp BF16", 16, native, partial(contenders.llama_cpp, "BF16")),
-        (LLAMA_CPP, "llama.cpp F16", 16, not native, partial(contenders.llama_cpp, "F16")),
-        (LLAMA_CPP, "llama.cpp Q8_0", 8, True, partial(contenders.llama_cpp, "Q8_0")),
+        (LLAMA_CPP, "llama.cpp BF16", 16, native, partial(llama_cpp, "BF16")),
+        (LLAMA_CPP, "llama.cpp F16", 16, not native, partial(llama_cpp, "F16")),
+        (LLAMA_CPP, "llama.cpp Q8_0", 8, True, partial(llama_cpp, "Q8_0")),
         (OPENVINO, "OpenVINO fp16", 16, True, partial(contenders.openvino, "fp16")),
         (OPENVINO, "OpenVINO int8", 8, True, partial(contenders.openvino, "int8")),
         (VLLM, "vLLM bf16", 16, native, partial(contenders.vllm, "bfloat16")),
@@ -44,5 +48,7 @@ def peer_entries(model: str, every_setting: bool) -> list[Entry]:
     return [
         Entry(name, bits, partial(start, model))
         for environment, name, bits, suits, start in settings
-        if (environment / "installed").exists() and (suits or every_setting)
+        if (environment / "installed").exists()
+        and (suits or every_setting)
+        and (environment == LLAMA_CPP or not mixture)
     ]

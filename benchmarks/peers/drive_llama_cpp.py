@@ -1,4 +1,8 @@
-"""usage: drive_llama_cpp.py GGUF THREADS. Drives llama.cpp's batched decoding, with its default settings."""
+"""usage: drive_llama_cpp.py GGUF THREADS [--greedy]. Drives llama.cpp's batched decoding, with its default settings.
+
+A dense model does the same work for any token, so it is fed random ones. A mixture's tokens choose its experts, so with
+`--greedy` each stream is fed its own likeliest token.
+"""
 
 import functools
 import json
@@ -10,16 +14,18 @@ from typing import Any
 import llama_cpp
 import numpy as np
 from llama_cpp._logger import set_verbose
+from numpy.typing import NDArray
 
 BATCH = 4096
 
 
 class Driver:
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, threads: int, greedy: bool) -> None:
         set_verbose(False)
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-        self._threads, self._batch = threads, llama_cpp.llama_batch_init(BATCH, 0, 1)
+        self._width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._threads, self._greedy, self._batch = threads, greedy, llama_cpp.llama_batch_init(BATCH, 0, 1)
         self._contexts = functools.cache(self._new_context)
 
     def generate(self, prompts: list[list[int]], new: int) -> list[list[float]]:
@@ -27,7 +33,7 @@ class Driver:
         context = self._empty_context(len(prompts), length + new)
         start, ends = time.perf_counter(), []
         for step in range(new):
-            tokens = [[random.randrange(300, 40000)] for _ in prompts] if step else prompts
+            tokens = self._next_tokens(context, len(prompts)) if step else prompts
             self._decode(context, tokens, length + step - 1 if step else 0, all_logits=False)
             llama_cpp.llama_get_logits_ith(context, -1)
             ends.append(time.perf_counter() - start)
@@ -36,8 +42,16 @@ class Driver:
     def save_logits(self, ids: list[int], logits_file: str) -> None:
         context = self._empty_context(1, len(ids))
         self._decode(context, [ids], 0, all_logits=True)
-        width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        np.save(logits_file, np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(ids), width)))
+        np.save(logits_file, self._logits(context, len(ids)))
+
+    def _next_tokens(self, context: Any, streams: int) -> list[list[int]]:
+        if self._greedy:
+            return [[int(token)] for token in self._logits(context, streams).argmax(1)]
+        return [[random.randrange(300, 40000)] for _ in range(streams)]
+
+    def _logits(self, context: Any, rows: int) -> NDArray[np.float32]:
+        """A row for each token of the last batch that asked for them, in its order."""
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (rows, self._width))
 
     def _empty_context(self, streams: int, length: int) -> Any:
         context = self._contexts(streams, length + -length % 256)
@@ -62,6 +76,6 @@ class Driver:
 
 
 if __name__ == "__main__":
-    driver = Driver(sys.argv[1], int(sys.argv[2]))
+    driver = Driver(sys.argv[1], int(sys.argv[2]), "--greedy" in sys.argv[3:])
     for request in map(json.loads, sys.stdin):
         print(json.dumps(getattr(driver, request.pop("method"))(**request)), flush=True)
