@@ -9,11 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-import torch
-from safetensors.torch import save_file
 from transformers import LlamaConfig
 
 from benchmarks.limits import measure_machine
+from benchmarks.random_model import write_weights
 from benchmarks.report import figure, table
 from trueodds.engine import Engine, EngineConfig, SamplingParams
 from trueodds.engine.request import requests_for
@@ -72,15 +71,8 @@ def _write(folder: Path) -> None:
         "tie_word_embeddings": True,
     }
     LlamaConfig.from_dict(fields).save_pretrained(folder)
-    # Each tensor is another stretch of one run of noise: drawing a billion values would take longer than all the rest.
-    size = VOCABULARY * HIDDEN + len(_SHAPES)
-    noise = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0)).mul(0.02).to(torch.bfloat16)
-    noise = noise.repeat(size // len(noise) + 1)
-    tensors = {
-        f"model.{name}.weight": noise[at : at + math.prod(shape)].view(shape) + float(len(shape) == 1)
-        for at, (name, shape) in enumerate(_SHAPES.items())
-    }
-    save_file(tensors, folder / "model.safetensors")
+    shapes = {f"model.{name}.weight": shape for name, shape in _SHAPES.items()}
+    write_weights(folder, shapes, means={"norm.weight": 1.0})
 
 
 def _load_and_decode(folder: str) -> tuple[float, int, float, float]:
