@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Batch, Span, make_batch
-from trueodds.ops.protocol import Attention, Kernels, Matrix, Norm
+from trueodds.ops.paging import NO_SLOT, StateSlots
+from trueodds.ops.protocol import Attention, ClampedSwiglu, Convolution, DeltaRule, Experts, Kernels, Matrix, Norm
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.ops.state import StateTable
 from trueodds.sampling.bitmask import bitmask
@@ -34,6 +35,12 @@ _QKV_WIDTH = (_HEADS + 2 * _KV_HEADS) * _HEAD_DIM
 _BLOCK_TABLE = [[7, 2, 5, 1, 8], [3, 0, 0, 0, 0], [4, 0, 0, 0, 0], [6, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
 _PREFILL = [Span(0, 0, 70), Span(1, 0, 1), Span(2, 0, 3)]
 _DECODE = [Span(2, 3, 1), Span(0, 70, 1), Span(1, 1, 1)]
+# A span saves in its middle; then one goes on from there, and the others save over what they load.
+_RECURRENT_STEPS = [
+    {Span(0, 0, 5): StateSlots(NO_SLOT, {2: 3, 4: 1}), Span(1, 0, 1): StateSlots(NO_SLOT, {0: 2})},
+    {Span(1, 1, 1): StateSlots(2, {1: 2}), Span(2, 3, 2): StateSlots(3, {}), Span(0, 5, 1): StateSlots(1, {5: 1})},
+    {Span(0, 6, 1): StateSlots(1, {}), Span(1, 2, 1): StateSlots(2, {})},
+]
 
 
 def check_backend(kernels: Kernels[Any, Any], make_sampler: MakeSampler) -> list[str]:
@@ -76,6 +83,9 @@ class _Bench:
     def activations(self, *shape: int) -> Tensor:
         return self.random(*shape).to(self.kernels.device, self.kernels.dtype)
 
+    def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self.random(*shape, scale=scale).to(self.kernels.device, torch.float32)
+
     def integers(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
 
@@ -84,7 +94,7 @@ class _Bench:
         return self.kernels.pack(Matrix(parts, self.random(outputs) if bias else None, **options))
 
     def norm(self, width: int, *, centered: bool = False) -> Norm:
-        weight, bias = self.random(2, width, scale=0.2).to(self.kernels.device, torch.float32)
+        weight, bias = self.floats(2, width, scale=0.2)
         return Norm(weight + 1, 1e-5, bias if centered else None, centered)
 
     def attention(self) -> Attention:
@@ -113,8 +123,28 @@ def _linear(bench: _Bench) -> list[Tensor]:
     return [
         kernels.linear(x, gated, norm=bench.norm(_WIDTH)),
         kernels.linear(x, biased),
+        kernels.linear(x, bench.weight(1, activation="sigmoid")),
         kernels.linear(x, bench.weight(_WIDTH), residual=residual),
     ]
+
+
+def _multiply(bench: _Bench) -> list[Tensor]:
+    multiply, (x, factor, residual) = bench.kernels.multiply, bench.activations(3, 5, _WIDTH)
+    return [multiply(x, factor), multiply(x, bench.activations(5, 1), residual=residual)]
+
+
+def _experts(bench: _Bench) -> list[Tensor]:
+    """The router's inputs are whole numbers, so that no rounding can change a choice, and a tie is a true one."""
+    kernels, count, inner = bench.kernels, 5, 32
+
+    def stack(parts: int, outputs: int, inputs: int, **options: Any) -> Any:
+        values = bench.random(count, parts, outputs, inputs, scale=inputs**-0.5)
+        return kernels.pack_experts([Matrix(list(it), bench.random(parts * outputs), **options) for it in values])
+
+    router = kernels.pack(Matrix([bench.random(count, _WIDTH).round() / 16]))
+    up, down = stack(2, inner, _WIDTH, activation=ClampedSwiglu(1.702, 1.0), gated=True), stack(1, _WIDTH, inner)
+    x, routed = bench.activations(2, 7, _WIDTH)
+    return [kernels.mix_experts(x, routed.round(), Experts(router, up, down, 2, scales=1 + bench.floats(count) / 4))]
 
 
 def _logits(bench: _Bench) -> list[Tensor]:
@@ -138,6 +168,45 @@ def _attention(bench: _Bench) -> list[Tensor]:
     return [prompts, prefilled, kernels.attend(queries, replace(attention, window=20), pool, 0, batch.tokens)]
 
 
+def _sinks_and_shared_kv(bench: _Bench) -> list[Tensor]:
+    """One layer stores normed values, and another reads them."""
+    kernels, storing = bench.kernels, replace(bench.attention(), v_norm=bench.norm(_HEAD_DIM))
+    sharing = replace(storing, k_norm=None, v_norm=None, sinks=2 + bench.floats(_HEADS), shares_kv=True)
+    pool = kernels.allocate_kv([storing], 9)
+    spans = make_batch([0] * 3, [Span(2, 0, 3)], [0], bench.integers(_BLOCK_TABLE)).tokens
+    kernels.store_kv(3 * bench.activations(3, storing.qkv_width), storing, pool, 0, spans)
+    queries = kernels.store_kv(bench.activations(3, sharing.qkv_width), sharing, pool, 0, spans)
+    return [kernels.attend(queries, sharing, pool, 0, spans)]
+
+
+def _recurrent_batches(bench: _Bench) -> list[Batch]:
+    table = bench.integers(_BLOCK_TABLE)
+    return [
+        make_batch([0] * sum(span.length for span in step), list(step), [0] * len(step), table, list(step.values()))
+        for step in _RECURRENT_STEPS
+    ]
+
+
+def _convolution(bench: _Bench) -> list[Tensor]:
+    kernels, convolution = bench.kernels, Convolution(bench.floats(4, 80, scale=0.5), silu=True)
+    states = kernels.allocate_states(4, convolution.state_floats).fill_(torch.nan)
+    return [
+        kernels.convolve(bench.activations(len(batch.saves), 80), convolution, states, batch)
+        for batch in _recurrent_batches(bench)
+    ]
+
+
+def _delta_rule(bench: _Bench) -> list[Tensor]:
+    heads, key_dim, value_dim = 2, 128, 8  # One tile of a real model's state.
+    rule = DeltaRule(1, heads, key_dim, value_dim, bench.floats(heads) - 2, bench.floats(heads), bench.norm(value_dim))
+    states, results = bench.kernels.allocate_states(4, rule.state_floats).fill_(torch.nan), []
+    for batch in _recurrent_batches(bench):
+        qkv = bench.activations(len(batch.saves), 2 * key_dim + heads * value_dim)
+        gates = bench.activations(len(qkv), heads * (value_dim + 2))
+        results.append(bench.kernels.delta_rule(qkv, gates, rule, states, batch))
+    return results
+
+
 def _captured_graph(bench: _Bench) -> list[Tensor]:
     """Three sequences decode in a graph that is padded to four, and then two of them in a smaller one."""
     kernels, attention, table = bench.kernels, bench.attention(), bench.integers(_BLOCK_TABLE)
@@ -158,8 +227,13 @@ _KERNEL_CHECKS = {
     "embedding": _embedding,
     "norm": _norms,
     "linear": _linear,
+    "multiply": _multiply,
+    "experts": _experts,
     "logits": _logits,
     "attention": _attention,
+    "sinks and shared KV": _sinks_and_shared_kv,
+    "convolution": _convolution,
+    "delta rule": _delta_rule,
     "captured graph": _captured_graph,
 }
 _REQUESTS = [

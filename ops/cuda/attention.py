@@ -34,13 +34,19 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 def choose_tiling(padded_dim: int, dtype: torch.dtype, decoding: bool) -> Tiling:
     """Tiles that spill no registers and fit every card's shared memory."""
     if dtype == torch.float32:
-        return Tiling(16, 16, warps=4, stages=1)
+        return Tiling(16, 16, warps=4 if padded_dim <= 256 else 8, stages=1)
     # It takes three stages to load ahead through the block table.
+    if padded_dim > 256:
+        return Tiling(16, 16, warps=8, stages=3)
+    if decoding and padded_dim <= 64:
+        # Left to choose, ptxas spills to fit a fifth program.
+        return Tiling(16, 64, warps=4, stages=3, registers=128)
     if decoding:
         return Tiling(16, 64 if padded_dim <= 128 else 32, warps=4, stages=3)
     if padded_dim <= 128:
@@ -83,6 +89,7 @@ def attend(queries: Tensor, attention: Attention, cache: Tensor, spans: Spans, p
         window,
         float(attention.scale),
         None if attention.soft_cap is None else float(attention.soft_cap),
+        attention.sinks,
         KV_HEADS=attention.kv_heads,
         GROUP=group,
         HEAD_DIM=attention.head_dim,
@@ -92,6 +99,7 @@ def attend(queries: Tensor, attention: Attention, cache: Tensor, spans: Spans, p
         KEYS=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.registers,
         enable_fp_fusion=False,
     )
     if splits > 1:
@@ -107,6 +115,7 @@ def attend(queries: Tensor, attention: Attention, cache: Tensor, spans: Spans, p
             PADDED=padded,
             ROWS=rows,
             MOST=most,
+            num_warps=8 if most * padded > 8192 else 4,
             enable_fp_fusion=False,
         )
     return out
@@ -150,6 +159,7 @@ def _attend(
     window: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor | None,
+    sinks: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -184,10 +194,15 @@ def _attend(
     # Finite, so that a row which has seen nothing yet takes no difference of infinities.
     peak = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        # The first split alone counts it, so that the merge does so once.
+        sink = tl.load(sinks + kv_head * GROUP + pairs % GROUP, mask=split == 0, other=-float("inf")) * _LOG2_E
+        peak = tl.maximum(peak, sink)
+        mass = tl.exp2(sink - peak)
     total = tl.zeros((ROWS, PADDED), tl.float32)
     for step in range(first_step, newest // KEYS + 1, splits):
         seen = step * KEYS + tl.arange(0, KEYS)
-        # What lies past the sequence's end is not even loaded: a weight of zero would not cancel a NaN.
+        # What lies before the window or past the end is not even loaded: a weight of zero would not cancel a NaN.
         stored = (seen >= oldest) & (seen <= newest)
         blocks = tl.load(blocks_of_row + seen // SLOTS, mask=stored, other=0)
         keys = cache + key_offsets(blocks, seen, kv_head, KV_HEADS, HEAD_DIM)[:, None] + dims
@@ -225,7 +240,7 @@ def _merge(
     ROWS: tl.constexpr,
     MOST: tl.constexpr,
 ) -> None:
-    """The mean of each pair's parts, weighted by their masses. A split that saw no key has a mass of zero."""
+    """The mean of each pair's parts, weighted by their masses. A split that saw nothing has a mass of zero."""
     pairs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     split = tl.arange(0, MOST)[None, :, None]
     dims = tl.arange(0, PADDED)[None, None, :]

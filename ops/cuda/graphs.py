@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Batch, Span, Spans
+from trueodds.ops.paging import NO_SLOT
 from trueodds.ops.protocol import Forward
 
 Step = Callable[[], Tensor]
@@ -27,6 +28,7 @@ class DecodeGraphs:
     """A `Forward` that pads a batch of single tokens to the next recorded size, and runs any other batch as it is.
 
     Padding is token 0 at position 0 of the block table's last row. That row and its block belong to no sequence.
+    It neither loads nor saves a recurrent state.
     """
 
     def __init__(self, forward: Forward, max_tokens: int, block_table: Tensor, record: Recorder) -> None:
@@ -34,16 +36,17 @@ class DecodeGraphs:
         spare_row, device = len(block_table) - 1, block_table.device
         self._sizes = bucket_sizes(min(max_tokens, spare_row))
         largest = max(self._sizes, default=0)
-        self._padding = torch.tensor([[0], [0], [spare_row]], dtype=torch.int32, device=device)
+        self._padding = torch.tensor([[0], [0], [spare_row], [NO_SLOT], [NO_SLOT]], dtype=torch.int32, device=device)
         # The graphs hold bare addresses, so these two must live as long as they do.
-        self._inputs = self._padding.repeat(1, largest)  # Token ids, positions and rows.
+        self._inputs = self._padding.repeat(1, largest)  # Token ids, positions, rows, loads and saves.
         self._counting = torch.arange(largest + 1, dtype=torch.int32, device=device)
         self._replays: dict[int, Step] = {}
         # Largest first, so that the others fit in the memory that it frees.
         for size in reversed(self._sizes):
-            token_ids, positions, rows = self._inputs[:, :size]
+            token_ids, positions, rows, loads, saves = self._inputs[:, :size]
             spans = Spans(positions, rows, self._counting[: size + 1], block_table, [Span(spare_row, 0, 1)] * size)
-            self._replays[size] = record(partial(forward, Batch(token_ids, spans, spans, self._counting[:size])))
+            padded = Batch(token_ids, spans, spans, self._counting[:size], loads, saves)
+            self._replays[size] = record(partial(forward, padded))
 
     def __call__(self, batch: Batch) -> Tensor:
         count = len(batch.token_ids)
@@ -52,9 +55,10 @@ class DecodeGraphs:
         if not 0 < count == len(batch.outputs.host) or bucket == len(self._sizes):
             return self._forward(batch)
         size = self._sizes[bucket]
-        for index, given in enumerate((batch.token_ids, batch.tokens.positions, batch.tokens.rows)):
+        columns = batch.token_ids, batch.tokens.positions, batch.tokens.rows, batch.loads, batch.saves
+        for index, given in enumerate(columns):
             self._inputs[index, :count] = given
-        # An earlier, larger batch left its rows here, and they would overwrite live KV.
+        # An earlier, larger batch left its rows and slots here, and they would overwrite live KV and states.
         self._inputs[:, count:size] = self._padding
         return self._replays[size]()[:count]
 

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueodds.ops.batch import Spans
+from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cuda.attention import attend
+from trueodds.ops.cuda.convolution import convolve
+from trueodds.ops.cuda.delta_rule import delta_rule
+from trueodds.ops.cuda.experts import mix_experts
 from trueodds.ops.cuda.graphs import DecodeGraphs, GraphRecorder
 from trueodds.ops.cuda.matmul import matmul
 from trueodds.ops.cuda.norm import normalize
 from trueodds.ops.cuda.pointwise import finish
 from trueodds.ops.cuda.pool import PagedPool
 from trueodds.ops.cuda.rotary import rotate_and_store
-from trueodds.ops.protocol import Attention, Forward, Matrix, Norm
-from trueodds.ops.reference import DenseWeight, pack_dense
+from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
+from trueodds.ops.reference import DenseWeight, pack_dense, pack_dense_experts
 
 # Without a card, work is split as for a tiny one, so that the interpreter has few programs to run.
 _INTERPRETED_PROCESSORS = 2
@@ -40,11 +43,17 @@ class CudaKernels:
     def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
         return pack_dense(matrix, into, self.device, self.dtype)
 
+    def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
+        return pack_dense_experts(matrices, self.device, self.dtype)
+
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> PagedPool:
         return PagedPool(layers, blocks, self.device, self.dtype)
+
+    def allocate_states(self, slots: int, floats: int) -> Tensor:
+        return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
 
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return finish(self.take(table.matrix, ids), scale=None if scale == 1 else scale, residual=residual)
@@ -66,6 +75,14 @@ class CudaKernels:
             out = functional.linear(x, weight.matrix, weight.bias)
         return finish(out, activation=weight.activation, gated=weight.gated, residual=residual)
 
+    def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
+        if isinstance(factor, Tensor):
+            return finish(x, factor=factor, residual=residual)
+        return finish(x, scale=factor, residual=residual)
+
+    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[DenseWeight]) -> Tensor:
+        return mix_experts(x, routed, experts)
+
     def logits(self, x: Tensor, weight: DenseWeight, *, soft_cap: float | None = None) -> Tensor:
         # Our matmul hands over its fp32 sums. Rounded to bf16, logits near 20 would lie 0.125 apart.
         out = matmul(x, weight.matrix, weight.bias, torch.float32)
@@ -76,6 +93,12 @@ class CudaKernels:
 
     def attend(self, queries: Tensor, attention: Attention, pool: PagedPool, layer: int, spans: Spans) -> Tensor:
         return attend(queries, attention, pool.layers[layer], spans, self._processors, self.batch_invariant)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return convolve(x, convolution, states, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        return delta_rule(qkv, gates, rule, states, batch)
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # From this many outputs on, even one row of wide tiles fills a large card.
 _WIDE_FROM = 16384
+_BAND = tl.constexpr(16)
 
 
 def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -28,13 +29,21 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -
         ROWS=rows,
         COLUMNS=columns,
         STEP=step,
-        BAND=16,
         num_stages=4,
         # Left to choose, ptxas spills a wide tile to fit a third program, for which shared memory has no room.
         maxnreg=255,
         enable_fp_fusion=False,
     )
     return out
+
+
+@triton.jit
+def tile_of_program(row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Programs go down a band of row tiles before they go across, so that both operands are reused from L2."""
+    band_size = _BAND * column_tiles
+    band_start, within = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
+    height = tl.minimum(row_tiles - band_start, _BAND)
+    return band_start + within % height, within // height
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -49,14 +58,10 @@ def _matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    BAND: tl.constexpr,
 ) -> None:
-    # Programs go down a band of row tiles before they go across, so that both operands are reused from L2.
-    band_size = BAND * tl.cdiv(outputs, COLUMNS)
-    band_start, within = tl.program_id(0) // band_size * BAND, tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(tokens, ROWS) - band_start, BAND)
-    rows = (band_start + within % height) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = within // height * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row_tile, column_tile = tile_of_program(tl.cdiv(tokens, ROWS), tl.cdiv(outputs, COLUMNS))
+    rows = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     real_rows, real_columns = rows < tokens, columns < outputs
 
     steps = tl.arange(0, STEP)

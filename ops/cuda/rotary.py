@@ -1,4 +1,4 @@
-"""From the fused projection to attention's inputs in one launch: QK norm, rotation and the KV write."""
+"""From the fused projection to attention's inputs in one launch: the heads' norms, rotation and the KV write."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,8 @@ def rotate_and_store(qkv: Tensor, attention: Attention, cache: Tensor, spans: Sp
     queries = qkv.new_empty(tokens, attention.heads * attention.head_dim)
     padded = triton.next_power_of_2(attention.head_dim)
     rows = max(1, 1024 // padded)
-    _rotate_and_store[(triton.cdiv(tokens * attention.heads, rows) + triton.cdiv(tokens * attention.kv_heads, rows),)](
+    kv_heads = 0 if attention.shares_kv else attention.kv_heads
+    _rotate_and_store[(triton.cdiv(tokens * attention.heads, rows) + triton.cdiv(tokens * kv_heads, rows),)](
         qkv,
         queries,
         cache,
@@ -28,8 +29,9 @@ def rotate_and_store(qkv: Tensor, attention: Attention, cache: Tensor, spans: Sp
         attention.rotary,
         *_norm_arguments(attention.q_norm),
         *_norm_arguments(attention.k_norm),
+        *_norm_arguments(attention.v_norm),
         HEADS=attention.heads,
-        KV_HEADS=attention.kv_heads,
+        KV_HEADS=kv_heads,
         HEAD_DIM=attention.head_dim,
         HALF=0 if attention.rotary is None else attention.rotary.shape[1] // 2,
         PADDED=padded,
@@ -99,6 +101,10 @@ def _rotate_and_store(
     k_bias: tl.tensor | None,
     k_eps: tl.tensor,
     K_CENTERED: tl.constexpr,
+    v_weight: tl.tensor | None,
+    v_bias: tl.tensor | None,
+    v_eps: tl.tensor,
+    V_CENTERED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -119,7 +125,7 @@ def _rotate_and_store(
             source, real, positions, rotary, q_weight, q_bias, q_eps, Q_CENTERED, HEAD_DIM, HALF, PADDED
         )
         tl.store(queries + pairs.to(tl.int64) * HEAD_DIM + dims, x, mask=real & (dims < HEAD_DIM))
-    else:
+    elif KV_HEADS > 0:
         pairs = (tl.program_id(0) - query_programs) * ROWS + tl.arange(0, ROWS)[:, None]
         token, head = pairs // KV_HEADS, pairs % KV_HEADS
         real = token < tokens
@@ -133,5 +139,8 @@ def _rotate_and_store(
         keys = cache + key_offsets(blocks, positions, head, KV_HEADS, HEAD_DIM) + dims
         inside = real & (dims < HEAD_DIM)
         tl.store(keys, x, mask=inside)
-        values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=inside)
+        source += KV_HEADS * HEAD_DIM
+        values = _normed_and_rotated(
+            source, real, positions, None, v_weight, v_bias, v_eps, V_CENTERED, HEAD_DIM, HALF, PADDED
+        )
         tl.store(keys + KV_HEADS * SLOTS * HEAD_DIM, values, mask=inside)

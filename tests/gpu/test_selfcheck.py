@@ -1,5 +1,7 @@
 """The start-up check passes sound kernels, and names each fault that is planted in them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -32,7 +34,8 @@ def test_a_kernel_that_fails_is_named_loudly_and_the_reference_serves(monkeypatc
     def refuse(*arguments):
         raise RuntimeError("ptxas gave up")
 
-    monkeypatch.setattr(cuda_kernels, "attend", refuse)
+    for kernel in ("attend", "convolve", "delta_rule", "mix_experts"):
+        monkeypatch.setattr(cuda_kernels, kernel, refuse)
     monkeypatch.setattr(cuda_kernels, "normalize", lambda x, norm, residual: x)
     backend = cuda_backend(EngineConfig("any"), DEVICE, torch.float32)
     [record] = [record for record in caplog.records if record.levelname == "ERROR"]
@@ -51,9 +54,13 @@ def test_a_kernel_that_fails_is_named_loudly_and_the_reference_serves(monkeypatc
         ("embed", "embedding"),
         ("norm", "norm"),
         ("linear", "linear"),
+        ("multiply", "multiply"),
+        ("mix_experts", "experts"),
         ("logits", "logits"),
         ("store_kv", "attention"),
         ("attend", "attention"),
+        ("convolve", "convolution"),
+        ("delta_rule", "delta rule"),
     ],
 )
 def test_a_result_that_is_a_fifth_off_is_found_even_in_bf16(method, check):
@@ -62,6 +69,25 @@ def test_a_result_that_is_a_fifth_off_is_found_even_in_bf16(method, check):
 
     kernels = type("Skewed", (ReferenceKernels,), {method: skewed})(DEVICE, torch.bfloat16)
     assert check in failed(kernels, ReferenceSampler)
+
+
+@pytest.mark.parametrize(("method", "field"), [("attend", "sinks"), ("store_kv", "v_norm")])
+def test_attention_that_ignores_a_field_is_found(method, field):
+    def ignoring(self, x, attention, *rest):
+        return getattr(ReferenceKernels, method)(self, x, replace(attention, **{field: None}), *rest)
+
+    kernels = type("Ignoring", (ReferenceKernels,), {method: ignoring})(DEVICE, torch.bfloat16)
+    assert failed(kernels, ReferenceSampler) == ["sinks and shared KV"]
+
+
+@pytest.mark.parametrize(("method", "check"), [("convolve", "convolution"), ("delta_rule", "delta rule")])
+def test_a_state_that_is_not_carried_on_is_found(method, check):
+    def afresh(self, *arguments):
+        *rest, batch = arguments
+        return getattr(ReferenceKernels, method)(self, *rest, replace(batch, loads=torch.zeros_like(batch.loads)))
+
+    kernels = type("Afresh", (ReferenceKernels,), {method: afresh})(DEVICE, torch.bfloat16)
+    assert failed(kernels, ReferenceSampler) == [check]
 
 
 def test_a_graph_that_replays_an_old_result_is_found():

@@ -1,14 +1,18 @@
 """What the shared suite does not reach: 16-bit tiles, split contexts, many tiles, and offsets past 32 bits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.gpu.device import DEVICE, sized
-from tests.ops.rig import Rig
+from tests.ops.rig import Rig, assert_matches_reference
 from tests.ops.test_kernels import attend, paged
+from trueodds.ops.cuda.experts import through_experts
 from trueodds.ops.cuda.kernels import CudaKernels
+from trueodds.ops.cuda.routing import Routes
 from trueodds.ops.paging import BLOCK_SIZE
-from trueodds.ops.protocol import Matrix
+from trueodds.ops.protocol import ClampedSwiglu, Matrix
 from trueodds.ops.reference import ReferenceKernels
 
 pytestmark = pytest.mark.slow
@@ -37,6 +41,8 @@ def assert_within_rounding(compute, dtype, exact=False):
         (torch.bfloat16, True, (4, 1, 128), {"window": 70}),
         (torch.float16, False, (1, 1, 96), {"rotated": 48, "window": 70}),
         (torch.float16, False, (2, 1, 256), {"soft_cap": 5.0}),
+        (torch.bfloat16, False, (2, 1, 64), {"sinks": True, "window": 70}),
+        (torch.bfloat16, False, (2, 1, 512), {"normed": True}),
     ],
     ids=str,
 )
@@ -82,3 +88,62 @@ def test_the_matmul_covers_more_than_one_band_of_tiles(tokens, outputs, depth):
         return rig.kernels.logits(rig.floats(tokens, depth), rig.kernels.pack(Matrix([rig.matrix(outputs, depth)])))
 
     assert_within_rounding(compute, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "tokens", "fields"),
+    [
+        (torch.float16, (9, 8, 70, 40), 135, {"bias": True, "activation": ClampedSwiglu(1.702, 2.0)}),
+        (torch.bfloat16, (256, 8, 16, 16), sized(2, 2000), {}),
+    ],
+    ids=["many tiles of pairs", "many experts"],
+)
+def test_experts_in_sixteen_bits(dtype, sizes, tokens, fields):
+    def compute(rig):
+        return rig.kernels.mix_experts(*rig.floats(2, tokens, sizes[2]), rig.experts(*sizes, **fields))
+
+    assert_within_rounding(compute, dtype)
+
+
+def test_an_expert_beyond_two_billion_elements():
+    """Only the last is chosen, so on the CPU the others take no memory."""
+    kernels, width = CudaKernels(DEVICE, torch.float16), 1024
+    count, x = 2**31 // width**2 + 1, NarrowRig(kernels).floats(1, width)
+    last = kernels.pack_experts([Matrix([2 * torch.eye(width)])])
+    stack = replace(last, matrix=last.matrix.new_empty(count, width, width))
+    stack.matrix[-1:] = last.matrix
+    counts, members = x.new_zeros(count, dtype=torch.int32), x.new_zeros(count, 1, dtype=torch.int32)
+    counts[-1] = 1
+    routes = Routes(x.new_ones(1, 1), counts, members)
+    assert torch.equal(through_experts(x, stack, routes, pairs_per_row=1), 2 * x)
+
+
+def test_a_convolution_over_many_tiles_of_tokens():
+    def compute(rig):
+        convolution = rig.convolution(4, 70, silu=True)
+        states = rig.states(convolution)
+        steps = [
+            [(0, 0, 40, 0, {15: 1, 16: 2, 39: 3})],
+            [(0, 40, 35, 3, {40: 3, 74: 4}), (1, 16, 2, 1, {}), (2, 17, 2, 2, {})],
+            [(0, 41, 2, 3, {}), (1, 75, 2, 4, {})],
+        ]
+        batches = [rig.recurrent_batch(*step) for step in steps]
+        return [rig.kernels.convolve(rig.floats(len(it.saves), 70), convolution, states, it) for it in batches]
+
+    assert_matches_reference(CudaKernels(DEVICE, torch.float32), compute)
+
+
+def test_full_sized_states_beyond_two_billion_elements():
+    """Only the slot in use is touched."""
+    heads = sized(1, 48)
+
+    def compute(rig):
+        rule = Rig(rig.kernels).delta_rule(1, heads, 128, 128)
+        slot = 2**31 // rule.state_floats + 1 if isinstance(rig.kernels, CudaKernels) else 1
+        states, results = rig.kernels.allocate_states(slot + 1, rule.state_floats), []
+        for span in [(0, 0, 3, 0, {2: slot}), (0, 3, 3, slot, {})]:
+            qkv, gates = rig.floats(3, (2 + heads) * 128), rig.floats(3, heads * 130)
+            results.append(rig.kernels.delta_rule(qkv, gates, rule, states, rig.recurrent_batch(span)))
+        return results
+
+    assert_within_rounding(compute, torch.bfloat16)
