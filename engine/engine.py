@@ -16,14 +16,18 @@ from trueodds.engine.events import Completion, EngineStats, TokenEvent
 from trueodds.engine.fingerprint import engine_fingerprint, start_digest
 from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
-from trueodds.engine.memory_plan import check_config, check_weights_fit, context_length, describe_weights, make_plan
+from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import load_model
+from trueodds.engine.models.protocol import Capacity, Model
 from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
+from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.policy import Policy
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
+from trueodds.engine.scheduling.snapshots import Snapshots
 from trueodds.engine.scheduling.speculation import Drafter
+from trueodds.engine.scheduling.windows import Windows
 from trueodds.sampling.conversions import token_ids
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.noise import stream_key
@@ -48,19 +52,18 @@ class Engine:
         report(f"Fetching {config.model}")
         self.checkpoint = checkpoint = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
         self._file_digests = start_digest(checkpoint.files)  # While the back end is imported.
-        context, parameters = context_length(config, checkpoint), checkpoint.weights.parameter_count
+        context = context_length(config, checkpoint)
         dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         threads = config.threads or usable_cores()
 
         report("Compiling kernels (cached after the first start)")
         backend = backend or choose_backend(config, dtype, threads)
         stored = torch.int8 if config.weight_quantization else dtype
-        weight_bytes = backend.kernels.packed_bytes(parameters, stored)
-        check_weights_fit(config, backend.kernels.device, weight_bytes)
 
         report("Loading weights")
         try:
-            model = load_model(checkpoint, backend.kernels, dtype, config, context)
+            vet = partial(check_fit, config, backend.kernels, context)
+            model, (parameters, weight_bytes, _) = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
             weights = describe_weights(parameters, stored, weight_bytes)
             self.plan = plan = make_plan(config, backend, model, context, weights)
             report("Warming up")
@@ -75,11 +78,12 @@ class Engine:
         balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / parameters
         scheduler = partial(
             Scheduler,
-            blocks=plan.blocks,
+            blocks=plan.capacity.blocks,
             rows=plan.max_num_seqs,
             token_budget=plan.max_num_batched_tokens,
             share_prefixes=model.paged,
-            drafter=Drafter(balance) if plan.speculation else None,
+            drafter=Drafter(balance, model.sparsity.share_read) if plan.speculation else None,
+            make_carry=partial(_make_carry, model, plan.capacity),
         )
         self._loop = StepLoop(scheduler(Policy()), runner, overlap=backend.overlap)
         self._warm_up()
@@ -181,3 +185,9 @@ class Engine:
             # The second prompt diverges from the first inside a block, so that the block copy runs too.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
                 self.generate([prompt], params)
+
+
+def _make_carry(model: Model, capacity: Capacity) -> Carry:
+    if capacity.pages:
+        return Windows(capacity.pages, model.cache_shape.window)
+    return Snapshots(capacity.states) if capacity.states and model.paged else Carry()

@@ -1,23 +1,24 @@
 """The plan: how the engine's memory is divided, from the model and the machine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
 from trueodds.engine.backend import Backend
+from trueodds.engine.cache_needs import CacheNeeds
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
-from trueodds.engine.models.protocol import Model
-from trueodds.engine.scheduling.prefix_cache import RESERVED_BLOCKS
+from trueodds.engine.models.loader import Footprint
+from trueodds.engine.models.protocol import Capacity, Model, Sizes
 from trueodds.engine.scheduling.scheduler import MAX_CACHED_ALTERNATIVES
-from trueodds.ops.paging import BLOCK_SIZE, blocks_for
+from trueodds.ops.paging import BLOCK_SIZE
+from trueodds.ops.protocol import Kernels
 
 MIB, GIB = 2**20, 2**30
-# The padding block, and one for the longest sequence to fork into.
-_SPARE_BLOCKS = RESERVED_BLOCKS + 1
 # On the host, for each cached token: ids and values of the alternatives, and the objects around them.
 _SCORE_BYTES = 8 * MAX_CACHED_ALTERNATIVES + 512
 # The prefix cache fills whatever it is given, so on a shared machine it gets no more than this unless asked.
@@ -43,7 +44,7 @@ class MemoryPlan:
     max_num_seqs: int
     max_num_batched_tokens: int
     score_rows: int  # Rows of logits held at once while a prompt is scored.
-    blocks: int
+    capacity: Capacity
     speculation: bool
     summary: tuple[tuple[str, str], ...]  # For people: titles, each with its line.
 
@@ -80,38 +81,28 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
     return config.max_model_len or checkpoint.default_positions
 
 
-def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
-    if weight_bytes > (free := _free_bytes(config, device)):
+def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, footprint: Footprint) -> None:
+    """Before the weights are loaded."""
+    device, weight_bytes = kernels.device, footprint.weight_bytes
+    free = _free_bytes(config, device)
+    sizes = f"The weights need {_size(weight_bytes)} and {_is_free(config, device, free)}"
+    if weight_bytes > free:
         remedy = "a smaller model" + (" or EngineConfig.quantization=int8" if device.type == "cpu" else "")
-        room = _is_free(config, device, free)
-        raise StartupError(f"The weights need {_size(weight_bytes)} and {room}: try {remedy}.")
+        raise StartupError(f"{sizes}: try {remedy}.")
+    if footprint.sizes is not None:
+        try:
+            _divide_memory(config, kernels, footprint.sizes, context, free - weight_bytes)
+        except StartupError as error:
+            raise StartupError(f"{error} {sizes} before they load.") from None
 
 
 def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> MemoryPlan:
     """Call it with the weights loaded, so that what is free is free for the cache."""
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
-    defaults = _CPU if on_cpu else _GPU
-    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0)
-    sequences = config.max_num_seqs or min(defaults.sequences, tokens)
-
-    token_bytes = model.kv_bytes_per_token + model.hidden_size * kernels.dtype.itemsize + _SCORE_BYTES * on_cpu
-    block_bytes = token_bytes * BLOCK_SIZE
-    logits = max(sequences, defaults.score_rows) * model.vocab_size
-    working = 4 * (defaults.words_per_logit * logits + 24 * tokens * model.hidden_size)  # Activations, generously.
-    wanted = (blocks_for(context) + _SPARE_BLOCKS) * block_bytes
-    blocks = _cache_bytes(config, kernels.device, working, wanted) // block_bytes
-    fits = max(0, blocks - _SPARE_BLOCKS) * BLOCK_SIZE
-    if fits < (config.max_model_len or min(context, BLOCK_SIZE)):
-        setting = (
-            "EngineConfig.kv_cache_memory"
-            if on_cpu or config.kv_cache_memory
-            else "EngineConfig.gpu_memory_utilization"
-        )
-        raise StartupError(
-            f"Too little memory: the KV cache holds {fits} tokens, and a context of {context} needs {_size(wanted)}. "
-            f"Raise {setting}, free some memory, or lower EngineConfig.max_model_len or EngineConfig.max_num_seqs."
-        )
+    defaults, tokens, sequences = _batch_limits(config, kernels.device)
+    needs, capacity = _divide_memory(config, kernels, model, context, _free_bytes(config, kernels.device))
+    fits, sequences = needs.longest(capacity), min(sequences, needs.most_sequences(capacity))
 
     speculation = config.speculation and on_cpu and model.kernels_only and model.paged and not backend.overlap
     card = "cpu" if on_cpu else torch.cuda.get_device_name(kernels.device)
@@ -122,29 +113,71 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
         ("Weights", weights if model.kernels_only else f"{weights} or more"),  # torch may hold some wider.
         *([("Arithmetic", backend.arithmetic)] if backend.arithmetic and model.kernels_only else []),
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
-        ("KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * block_bytes)}, {_name(kernels.kv_dtype)}"),
+        *_cache_lines(needs, capacity, kernels.kv_dtype),
         ("Batch", f"up to {sequences:,} sequences and {tokens:,} tokens a step"),
         ("Speculation", "n-gram lookup" if speculation else "off"),
         ("Same bits", _same_bits(model.kernels_only, kernels.batch_invariant, config.exact or on_cpu)),
     )
-    return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, blocks, speculation, summary)
+    return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, capacity, speculation, summary)
 
 
 def describe_weights(parameters: int, format: torch.dtype, size: int) -> str:
     return f"{parameters / 1e6:,.0f} M parameters, {_name(format)}, {_size(size)}"
 
 
-def _cache_bytes(config: EngineConfig, device: torch.device, working: int, one_context: int) -> int:
-    free = _free_bytes(config, device)
+def _batch_limits(config: EngineConfig, device: torch.device) -> tuple[_Defaults, int, int]:
+    """With a step's most tokens and sequences."""
+    defaults = _CPU if device.type == "cpu" else _GPU
+    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0)
+    return defaults, tokens, config.max_num_seqs or min(defaults.sequences, tokens)
+
+
+def _divide_memory(
+    config: EngineConfig, kernels: Kernels[Any, Any], model: Sizes, context: int, free: int
+) -> tuple[CacheNeeds, Capacity]:
+    on_cpu = kernels.device.type == "cpu"
+    defaults, tokens, sequences = _batch_limits(config, kernels.device)
+    beside_kv = model.hidden_size * kernels.dtype.itemsize + _SCORE_BYTES * on_cpu
+    needs = CacheNeeds(model.cache_shape, model.paged, beside_kv, context, tokens, sequences, config.max_num_seqs)
+    logits = max(sequences, defaults.score_rows) * model.vocab_size
+    working = 4 * (defaults.words_per_logit * logits + 24 * tokens * model.hidden_size)  # Activations, generously.
     if config.kv_cache_memory is not None:
-        if config.kv_cache_memory > free:
-            room = _is_free(config, device, free)
-            raise StartupError(f"EngineConfig.kv_cache_memory is {_size(config.kv_cache_memory)}, but {room}.")
-        return config.kv_cache_memory
-    if device.type == "cpu":
-        # The rest is for requests, replies and whatever else runs on the machine.
-        return min(max(0, free - working) * 2 // 3, max(_CPU_CACHE_BYTES, one_context))
-    return max(0, free - working - GIB // 2)  # CUDA graphs and cuBLAS take their share later.
+        if (total := config.kv_cache_memory) > free:
+            raise StartupError(
+                f"EngineConfig.kv_cache_memory is {_size(total)}, but {_is_free(config, kernels.device, free)}."
+            )
+    elif on_cpu:  # The rest is for requests, replies and whatever else runs on the machine.
+        total = min(max(0, free - working) * 2 // 3, max(_CPU_CACHE_BYTES, needs.comfortable_bytes))
+    else:
+        total = max(0, free - working - GIB // 2)  # CUDA graphs and cuBLAS take their share later.
+    capacity = needs.divide(total, whole_context=config.max_model_len is not None)
+    if (fits := needs.longest(capacity)) < (config.max_model_len or min(context, BLOCK_SIZE)):
+        setting = "kv_cache_memory" if on_cpu or config.kv_cache_memory else "gpu_memory_utilization"
+        state_bytes = model.cache_shape.state_bytes
+        states = f", with {capacity.states:,} recurrent states of {_size(state_bytes)}" if state_bytes else ""
+        raise StartupError(
+            f"Too little memory: the KV cache holds {fits} tokens in {_size(total)}, and a context of {context} needs "
+            f"{_size(needs.least_bytes)}{states}. Raise EngineConfig.{setting}, free some memory, or lower "
+            "EngineConfig.max_model_len or EngineConfig.max_num_seqs."
+        )
+    return needs, capacity
+
+
+def _cache_lines(needs: CacheNeeds, capacity: Capacity, kv_dtype: torch.dtype) -> Iterator[tuple[str, str]]:
+    blocks, pages, states = capacity
+    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * needs.block_bytes)}, {_name(kv_dtype)}"
+    if pages:
+        size = _size(pages * needs.slot_bytes)
+        yield (
+            "Windows' KV",
+            f"{pages * BLOCK_SIZE:,} tokens in {size}; a sequence holds its last {needs.shape.window:,}",
+        )
+    if states:
+        users = "running sequences and the prefix cache" if needs.paged else "running sequences"
+        yield (
+            "Recurrent state",
+            f"{states:,} of {_size(needs.slot_bytes)} in {_size(states * needs.slot_bytes)}, for {users}",
+        )
 
 
 def _free_bytes(config: EngineConfig, device: torch.device) -> int:

@@ -46,11 +46,14 @@ class Runner:
         # The last row belongs to no sequence: padded batches use it.
         self._state = StateTable(plan.max_num_seqs + 1, self._device)
         self._block_table = self._state.add_column(blocks_for(plan.max_model_len))
+        windowed = plan.capacity.pages > 0
+        self._page_table = self._state.add_column(blocks_for(plan.max_model_len)) if windowed else self._block_table
         self._table = SamplingTable(self._state, model.vocab_size, token_limit)
         self._sampler = backend.make_sampler(self._table)
-        self._kv = model.allocate(plan.blocks, plan.max_num_batched_tokens, self._block_table.device)
+        tables = self._block_table.device, self._page_table.device
+        self._pools = model.allocate(plan.capacity, plan.max_num_batched_tokens, *tables)
         # Final hidden states lie beside the KV, by slot, so that logits at a cached position cost only the head.
-        shape = (plan.blocks * BLOCK_SIZE, model.hidden_size)
+        shape = (plan.capacity.blocks * BLOCK_SIZE, model.hidden_size)
         self._hidden = torch.empty(shape, dtype=backend.kernels.dtype, device=self._device)
 
     @torch.no_grad()
@@ -60,6 +63,8 @@ class Runner:
         self._write_state(schedule)
         if schedule.copies:
             self._copy_blocks(schedule.copies)
+        if schedule.page_copies:
+            self._pools.pages.copy_blocks(schedule.page_copies)
         if schedule.chunks:
             self._forward(schedule.chunks)
         slices, scores, logits = list(self._slices(schedule.scores)), [], _NO_LOGITS
@@ -91,10 +96,12 @@ class Runner:
             if chunk.new_blocks:
                 at = np.arange(len(chunk.new_blocks)) + chunk.first_new_block
                 self._block_table.write(chunk.row, at, chunk.new_blocks)
+            if pages := chunk.placement.new_pages:
+                self._page_table.write(chunk.row, list(pages), list(pages.values()))
         self._state.flush()
 
     def _copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        self._kv.copy_blocks(pairs)
+        self._pools.blocks.copy_blocks(pairs)
         sources, targets = upload(self._device, *np.array(pairs, np.int32).T.copy())
         blocks = self._hidden.view(-1, BLOCK_SIZE * self._hidden.shape[1])
         blocks.index_put_((targets,), blocks.index_select(0, sources))
@@ -102,7 +109,8 @@ class Runner:
     def _forward(self, chunks: list[Chunk]) -> None:
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         spans = [Span(chunk.row, chunk.start, len(chunk.token_ids)) for chunk in chunks]
-        batch = make_batch(token_ids, spans, [len(chunk.output_slots) for chunk in chunks], self._block_table.device)
+        outputs, states = [len(chunk.output_slots) for chunk in chunks], [chunk.placement.states for chunk in chunks]
+        batch = make_batch(token_ids, spans, outputs, self._block_table.device, [it for it in states if it])
         if PLACEHOLDER in token_ids:
             drawn = self._table.last_token.device.view(-1).index_select(0, batch.tokens.rows)
             torch.where(batch.token_ids == PLACEHOLDER, drawn, batch.token_ids, out=batch.token_ids)

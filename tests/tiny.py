@@ -43,7 +43,7 @@ def write_checkpoint(
     return folder
 
 
-def write_model(folder, config, *, dtype=torch.float32, seed=0):
+def write_model(folder, config, *, dtype=torch.float32, seed=0, **options):
     generator = torch.Generator().manual_seed(seed)
     if config.model_type == "llama":
         config.architectures, config.dtype = ["LlamaForCausalLM"], dtype
@@ -54,14 +54,22 @@ def write_model(folder, config, *, dtype=torch.float32, seed=0):
         }
         save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
         return
-    from transformers import AutoModelForCausalLM  # Takes seconds, which the common case above is spared.
-
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+        model = model_class(config).from_config(config)
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for parameter in [*model.parameters(), *scalars]:
         parameter.data = _random(parameter.shape, generator, parameter.data)
-    model.to(dtype).save_pretrained(folder)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # As initialised, most heads would forget at once, and hide a lost state.
+            parameter.data = torch.linspace(-5, 1, len(parameter))
+    model.to(dtype).save_pretrained(folder, **options)
+
+
+def model_class(config):
+    import transformers.models.auto.modeling_auto as auto  # Takes seconds, which a Llama is spared.
+
+    return auto.AutoModelForImageTextToText if hasattr(config, "vision_config") else auto.AutoModelForCausalLM
 
 
 def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):

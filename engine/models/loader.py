@@ -1,14 +1,25 @@
 """Chooses the fastest path that serves a checkpoint correctly."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
-from trueodds.engine.models.protocol import Model
-from trueodds.engine.models.tuned.packing import Packer
+from trueodds.engine.models.protocol import Model, Sizes
+from trueodds.engine.models.tuned.packing.packer import Packer
 from trueodds.ops.protocol import Kernels, Pool, Weight
+
+
+class Footprint(NamedTuple):
+    """What is known of a model's memory before it loads."""
+
+    parameters: int
+    weight_bytes: int
+    sizes: Sizes | None  # On the tuned path.
 
 
 def load_model(
@@ -17,20 +28,32 @@ def load_model(
     dtype: torch.dtype,
     config: EngineConfig,
     max_model_len: int,
-) -> Model:
-    """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError."""
+    vet: Callable[[Footprint], None],
+) -> tuple[Model, Footprint]:
+    """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError, as `vet` may."""
+
+    def vetted(parameters: int, table_bytes: int, sizes: Sizes | None) -> Footprint:
+        weight_bytes = kernels.packed_bytes(parameters, torch.int8 if config.weight_quantization else dtype)
+        vet(footprint := Footprint(parameters, weight_bytes + table_bytes, sizes))
+        return footprint
+
     with explained(f"Cannot serve {checkpoint.name}"):
         if max_model_len > (limit := checkpoint.default_positions):
             reason = f"its rope changes past {limit:,} positions; keep EngineConfig.max_model_len within that"
         else:
             try:
-                return Packer(checkpoint, kernels, dtype, config.weight_quantization, max_model_len).decoder()
+                packer = Packer(checkpoint, kernels, dtype, config.weight_quantization, max_model_len)
+                footprint = vetted(packer.parameter_count, packer.rotary_bytes, packer)
+                return packer.decoder(), footprint
             except Unsupported as error:
                 reason = str(error)
         exact_kv = ("auto", str(kernels.dtype).removeprefix("torch."))
         if setting := config.chosen(quantization=(None,), arithmetic=(None, "fp32"), kv_cache_dtype=exact_kv):
             raise StartupError(f"{setting} needs the tuned model path: {reason}")
+        footprint = vetted(checkpoint.weights.parameter_count, 0, None)
         # Imported here: transformers' modeling code takes seconds to load, and the tuned path needs none of it.
         from trueodds.engine.models.transformers.fallback import load_through_transformers
 
-        return load_through_transformers(checkpoint, kernels, dtype, max_model_len, reason)
+        return load_through_transformers(
+            checkpoint, kernels, dtype, max_model_len, reason, config.cpu_memory
+        ), footprint

@@ -6,10 +6,11 @@ it. A token enters the tree when it is scheduled, so the sequences of one step s
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from trueodds.engine.scheduling.slots import Slot
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 from trueodds.sampling.results import Sample
 
@@ -48,6 +49,16 @@ class BlockTable:
     blocks: list[Block] = field(default_factory=list)
     length: int = 0
     published: int = 0  # How many of `blocks` the device's block table has.
+    held: dict[int, Slot] = field(default_factory=dict)  # By its Carry.
+    new_pages: dict[int, int] = field(default_factory=dict)  # Those of them that the device has not been told of.
+
+    def parent(self, index: int) -> Block | str:
+        return self.blocks[index - 1] if index else self.salt
+
+    def ending_at(self, length: int) -> tuple[Block | str, tuple[int, ...]]:
+        """Its first `length` tokens, as a place in the tree and the tokens after that."""
+        index, offset = divmod(length - 1, BLOCK_SIZE)
+        return self.parent(index), tuple(self.blocks[index].tokens[: offset + 1])
 
     def slot(self, position: int) -> int:
         return self.blocks[position // BLOCK_SIZE].id * BLOCK_SIZE + position % BLOCK_SIZE
@@ -74,7 +85,8 @@ class BlockTable:
 
 
 class PrefixCache:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, on_evict: Callable[[Block], None]) -> None:
+        self._on_evict = on_evict
         self.capacity = blocks - RESERVED_BLOCKS
         self._empty = list(range(blocks - 1, RESERVED_BLOCKS - 1, -1))
         # Cached but unreferenced, least recently used first. A block always comes before its parent.
@@ -92,8 +104,7 @@ class PrefixCache:
         while table.length < end:
             index, offset = divmod(table.length, BLOCK_SIZE)
             start = index * BLOCK_SIZE
-            parent = table.blocks[index - 1] if index else table.salt
-            block, matched = self._longest_match(parent, tokens[start : min(end, start + BLOCK_SIZE)])
+            block, matched = self._longest_match(table.parent(index), tokens[start : min(end, start + BLOCK_SIZE)])
             if block is None or matched <= offset:
                 return
             block.ref_count += 1
@@ -115,7 +126,7 @@ class PrefixCache:
         while done < len(tokens):
             offset = table.length % BLOCK_SIZE
             if not offset:
-                table.blocks.append(self._allocate(table.blocks[-1] if table.blocks else table.salt))
+                table.blocks.append(self._allocate(table.parent(len(table.blocks))))
             block, run = table.blocks[-1], tokens[done : done + BLOCK_SIZE - offset]
             self._set_tokens(block, [*block.tokens, *run])
             self._written_from.setdefault(block, offset)
@@ -146,6 +157,7 @@ class PrefixCache:
             block.outputs &= (1 << len(places)) - 1
             if not places:
                 self._empty.append(self._pop(table).id)
+                self._on_evict(block)
         table.length = end
 
     def release(self, table: BlockTable) -> None:
@@ -179,6 +191,7 @@ class PrefixCache:
             return Block(self._empty.pop(), parent)
         evicted, _ = self._idle.popitem(last=False)
         self._set_tokens(evicted, [])
+        self._on_evict(evicted)
         return Block(evicted.id, parent)
 
     def _set_tokens(self, block: Block, tokens: list[int]) -> None:

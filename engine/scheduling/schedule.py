@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trueodds.engine.scheduling.carry import Placement
 from trueodds.engine.scheduling.prefix_cache import Score
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.sampling.errors import SteeringFault
@@ -18,6 +19,7 @@ class Chunk(NamedTuple):
     output_slots: list[int]  # Where the hidden states of its last tokens go.
     first_new_block: int
     new_blocks: list[int]  # The row's block table from `first_new_block` on.
+    placement: Placement
 
 
 class Draw(NamedTuple):
@@ -34,6 +36,7 @@ class Schedule:
     vacated_rows: list[int] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     scores: list[tuple[int, Score]] = field(default_factory=list)  # Each with the slot of its hidden state.
     draws: list[Draw] = field(default_factory=list)

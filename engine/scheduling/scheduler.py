@@ -2,11 +2,13 @@
 
 import heapq
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 from trueodds.engine.events import EngineStats
+from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.policy import Policy
-from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, PrefixCache, Score
+from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, BlockTable, PrefixCache, Score
 from trueodds.engine.scheduling.schedule import Chunk, Draw, Drawn, Schedule, Scored
 from trueodds.engine.scheduling.sequence import NO_ROW, Emitted, Sequence
 from trueodds.engine.scheduling.speculation import Drafter
@@ -26,19 +28,21 @@ class Scheduler:
         token_budget: int,
         share_prefixes: bool,
         drafter: Drafter | None,
+        make_carry: Callable[[], Carry],
     ) -> None:
         """`token_budget` is at least `rows`, and `blocks` hold the longest sequence and a fork of its last block."""
         self.totals = EngineStats()
         self._policy, self._blocks, self._rows = policy, blocks, rows
         self._token_budget = token_budget
         self._share_prefixes = share_prefixes
-        self._drafter = drafter
+        self._drafter, self._make_carry = drafter, make_carry
         self._admissions = 0
         self.reset()
 
     def reset(self) -> None:
         """Forgets every sequence and the whole prefix cache. Safe even after a step was interrupted midway."""
-        self.cache = PrefixCache(self._blocks)
+        self.carry = self._make_carry()
+        self.cache = PrefixCache(self._blocks, self.carry.pool.forget)
         self.free_rows = list(range(self._rows))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
@@ -72,7 +76,7 @@ class Scheduler:
         if self.waiting and self.totals.preemptions == preemptions:
             self._admit(budget)
         schedule, self._next = self._next, Schedule()
-        schedule.copies = self.cache.end_step()
+        schedule.copies, schedule.page_copies = self.cache.end_step(), self.carry.end_step()
         self.totals.steps += 1
         return schedule
 
@@ -100,6 +104,7 @@ class Scheduler:
             if sequence.block_table.length > position:
                 # The newest token has KV only if the next step was launched on it.
                 self.cache.commit_tokens(sequence.block_table, position, drawn[:-1] if draft else drawn)
+                self.carry.commit(sequence.block_table)
         for sequence in [*(draw.sequence for draw in schedule.draws), *schedule.scored_only]:
             sequence.in_flight -= 1
             if sequence.finished:
@@ -107,14 +112,15 @@ class Scheduler:
 
     def _admit(self, budget: int) -> None:
         """Starts waiting sequences, as long as the blocks would hold the prompts of all that run."""
-        promised = sum(map(_blocks_lacking, self.running))
+        promised = list(map(_blocks_lacking, self.running))
         while self.waiting and self.free_rows and budget > 0:
             sequence = self._policy.next_to_admit(self.waiting)
             self._admissions += 1
             if not self._share_prefixes:
                 sequence.block_table.salt = str(self._admissions)
             self.cache.match_prefix(sequence.block_table, sequence.tokens, sequence.input_length)
-            if promised + _blocks_lacking(sequence) > self.cache.available:
+            lacking = [*promised, _blocks_lacking(sequence)]
+            if sum(lacking) > self.cache.available or not self.carry.admits(lacking):
                 self.cache.release(sequence.block_table)
                 return
             self.waiting.remove(sequence)
@@ -122,7 +128,7 @@ class Scheduler:
             sequence.row = heapq.heappop(self.free_rows)
             self._next.admitted.append(sequence)
             budget -= self._advance(sequence, self._policy.token_share(sequence, budget, 0), [])
-            promised += _blocks_lacking(sequence)
+            promised.append(_blocks_lacking(sequence))
 
     def _advance(self, sequence: Sequence, budget: int, draft: list[int]) -> int:
         """Schedules up to `budget` tokens of work towards the sequence's next event. Returns how many it took."""
@@ -133,7 +139,7 @@ class Scheduler:
         if (first_output := sequence.missing_output) is None:
             draft = []
         elif positions := self._reserve(sequence, first_output, budget - spent):
-            draft = self._usable(sequence, draft[: budget - spent - len(positions)])
+            draft = self._usable(sequence, positions, draft[: budget - spent - len(positions)])
             self._schedule_chunk(sequence, positions, first_output, draft)
             self._schedule_scores(sequence, len(positions))
             spent += len(positions) + len(draft)
@@ -168,12 +174,14 @@ class Scheduler:
     def _reserve(self, sequence: Sequence, first_output: int, budget: int) -> range:
         """The positions to compute next, with blocks freed for them by preemption. Empty if it must wait."""
         table = sequence.block_table
-        start = min(first_output, table.length)  # A prefix that was cached without hidden states is computed again.
+        # A prefix that was cached without hidden states, or without its carry, is computed again.
+        if (start := self.carry.rewind(table, min(first_output, table.length))) is None:
+            return range(0)
         stop = min(sequence.input_length, start + budget)
         self._count_prompt(sequence, start, cached=True)
         if stop > table.length and not self.cache.can_extend(table):
             return range(0)
-        while table.blocks_to_reach(stop) > self.cache.available:
+        while not self._fits(table, range(start, stop), 0):
             if not (behind := self.running[self.running.index(sequence) + 1 :]):
                 return range(0)
             self._vacate(preempted := self._policy.next_to_preempt(behind))
@@ -181,20 +189,26 @@ class Scheduler:
             self.totals.preemptions += 1
         return range(start, stop)
 
-    def _usable(self, sequence: Sequence, draft: list[int]) -> list[int]:
+    def _fits(self, table: BlockTable, positions: range, drafts: int) -> bool:
+        blocks = table.blocks_to_reach(positions.stop + drafts)
+        return blocks <= self.cache.available and self.carry.fits(table, positions, drafts)
+
+    def _usable(self, sequence: Sequence, positions: range, draft: list[int]) -> list[int]:
         """A draft goes only with a plain decode step, and only into free blocks."""
-        table, end = sequence.block_table, sequence.input_length
-        fits = draft and table.length == end - 1 and table.blocks_to_reach(end + len(draft)) <= self.cache.available
+        table = sequence.block_table
+        fits = draft and table.length == sequence.input_length - 1 and self._fits(table, positions, len(draft))
         return draft if fits else []
 
     def _schedule_chunk(self, sequence: Sequence, positions: range, first_output: int, draft: list[int]) -> None:
         table, start = sequence.block_table, positions.start
-        token_ids = sequence.tokens[start : positions.stop] + [PLACEHOLDER] * sequence.in_flight
+        token_ids = sequence.tokens[start : positions.stop] + [PLACEHOLDER] * (positions.stop - len(sequence.tokens))
+        landmarks = table.length, sequence.prompt_len  # Where it parts from what is cached, and where its choices do.
         self.cache.extend(table, token_ids[table.length - start :] + [PLACEHOLDER] * len(draft))
         outputs = range(first_output, positions.stop + len(draft))
         self.cache.mark_outputs(table, outputs)
         slots = [table.slot(position) for position in outputs]
-        self._next.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, *table.publish()))
+        placement = self.carry.advance(table, positions, len(draft), landmarks)
+        self._next.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, *table.publish(), placement))
         self._count_prompt(sequence, positions.stop, cached=False)
         self.totals.computed_tokens += len(positions) + len(draft)
         self.totals.drafted_tokens += len(draft)
@@ -222,6 +236,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.carry.release(sequence.block_table)
         self.cache.release(sequence.block_table)
         heapq.heappush(self.free_rows, sequence.row)
         self._next.vacated_rows.append(sequence.row)

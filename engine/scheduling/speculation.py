@@ -1,7 +1,7 @@
 """Guesses a sequence's next tokens from its earlier ones. A guess changes how fast tokens come, never which."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
 from trueodds.engine.scheduling.sequence import Sequence
@@ -53,9 +53,12 @@ def _bucket(matched: int) -> int:
 
 
 class Drafter:
-    def __init__(self, balance: float) -> None:
-        """`balance` is the number of rows whose arithmetic takes as long as one read of the weights."""
-        self._balance = balance
+    def __init__(self, balance: float, share_read: Callable[[int], float]) -> None:
+        """`balance` is the number of rows whose arithmetic takes as long as one row's read of the weights.
+
+        `share_read` gives the share of the weights that so many rows read: in a mixture, each brings more experts.
+        """
+        self._balance, self._share_read = balance, share_read
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
 
     def propose(self, running: list[Sequence]) -> dict[Sequence, list[int]]:
@@ -79,4 +82,4 @@ class Drafter:
 
     def _cost(self, rows: int) -> float:
         """A step's time, in rows: flat while it waits for memory, then linear."""
-        return math.hypot(self._balance, rows)
+        return math.hypot(self._balance * self._share_read(rows) / self._share_read(1), rows)

@@ -62,6 +62,7 @@ class AttendCall(NamedTuple):
     scale: float
     soft_cap: float  # 0 for none.
     window: int
+    sinks: Floats
     tasks: Tasks
     pages: Pages
 
@@ -102,7 +103,9 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
     for index in range(count):
         for member in range(tasks.group):
             query = at(call.queries, place + index * token_floats + member * width)
-            _begin_row(call, at(scratch, (index * tasks.group + member) * tasks.stride), query)
+            _begin_row(
+                call, at(scratch, (index * tasks.group + member) * tasks.stride), query, head * tasks.group + member
+            )
     for own in range(place, place + count * token_floats, token_floats):
         for column in range(own, own + tasks.group * width, CACHE_LINE // 4):
             prefetch(call.out, column)
@@ -144,11 +147,13 @@ def _end_row(call: AttendCall, own: Pointer, out: Pointer) -> None:
 
 
 @inline
-def _begin_row(call: AttendCall, own: Pointer, query: Pointer) -> None:
+def _begin_row(call: AttendCall, own: Pointer, query: Pointer, head: int) -> None:
     zeros = splat(np.float32(0))
     own[_HIGHEST] = _LOWEST
     for lane in range(0, SUM_LANES, LANES):
         store(own, _WEIGHT + lane, zeros)
+    if address(call.sinks):
+        own[_HIGHEST], own[_WEIGHT] = call.sinks[head], 1
     for column in range(0, call.tasks.total - _QUERY, LANES):
         store(own, _QUERY + column, load_first(query, column, call.pages.head_dim - column, 0.0) * call.scale)
         store(own, call.tasks.total + column, zeros)

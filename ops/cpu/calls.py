@@ -46,7 +46,7 @@ def encode(operation: Operation, tokens: int, arguments: Any) -> list[int]:
 def run(calls: Sequence[int] | NDArray[np.int64], team: int) -> None:
     """Runs encoded calls in order, without the GIL."""
     if not _run(np.asarray(calls, np.int64), team):
-        raise IndexError("A token id, a position or a block is outside its table.")
+        raise IndexError("A token id, a position, a block or a state is outside its table.")
 
 
 @jit

@@ -40,6 +40,11 @@ def tanh(x: Vector) -> Vector:
     return less_one / (less_one + 2.0)
 
 
+@inline
+def silu(x: Vector) -> Vector:
+    return x / (exp(-x) + 1.0)
+
+
 @native
 def log(x: float) -> float:
     """Of one positive, normal fp64, within 3 ulp. With x = m * 2**n and s = (m - 1) / (m + 1), log m is 2 atanh s."""

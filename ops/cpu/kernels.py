@@ -3,27 +3,33 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trueodds.ops.batch import Spans
+from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cpu import calls
 from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
+from trueodds.ops.cpu.convolution import CHANNELS, ConvolveCall, run_convolve
+from trueodds.ops.cpu.delta_rule import STRIP, DeltaCall, run_delta
+from trueodds.ops.cpu.experts import ExpertsCall, Routes, run_experts, wave_rows
 from trueodds.ops.cpu.formats import PANEL, choose_format
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
 from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, scratch_shape
 from trueodds.ops.cpu.memory import Arena, reserve
 from trueodds.ops.cpu.norms import NormCall, norm_fields, run_norm
+from trueodds.ops.cpu.pointwise import MultiplyCall, run_multiply
 from trueodds.ops.cpu.pool import UNLIMITED, CpuPool
 from trueodds.ops.cpu.recording import Recording
 from trueodds.ops.cpu.rotary import StoreCall, run_store
+from trueodds.ops.cpu.states import state_fields
 from trueodds.ops.cpu.target import CACHE_LINE
 from trueodds.ops.cpu.weights import PackedWeight, allocate_weight, fill_weight
 from trueodds.ops.cpu.workers import Workers
-from trueodds.ops.protocol import Arithmetic, Attention, Forward, Matrix, Norm
+from trueodds.ops.protocol import Arithmetic, Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
 
 logger = logging.getLogger("trueodds.engine")
 
@@ -48,12 +54,22 @@ class CpuKernels:
         layout = choose_format(matrix.format, self._arithmetic)
         return fill_weight(into or allocate_weight(matrix, layout, self._arena), matrix, layout)
 
+    def pack_experts(self, matrices: Sequence[Matrix]) -> PackedWeight:
+        layout = choose_format(reduce(torch.promote_types, (matrix.format for matrix in matrices)), self._arithmetic)
+        weight = allocate_weight(matrices[0], layout, self._arena, len(matrices))
+        for expert, matrix in enumerate(matrices):
+            fill_weight(weight, matrix, layout, expert)
+        return weight
+
     def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
         layout = choose_format(format, self._arithmetic)
         return parameters * layout.chunk_bytes // (layout.chunk * PANEL)
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> CpuPool:
         return CpuPool(layers, blocks, self.kv_dtype, torch.from_numpy(self._clamped), self.workers)
+
+    def allocate_states(self, slots: int, floats: int) -> Tensor:
+        return reserve(4 * slots * floats, huge_pages=True).view(self.dtype).view(slots, floats)
 
     def embed(self, ids: Tensor, table: PackedWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         out = self._result(len(ids), table.inputs, residual)
@@ -71,6 +87,38 @@ class CpuKernels:
     ) -> Tensor:
         return self._matmul(x, weight, norm, residual, self._result(len(x), weight.outputs, residual), None)
 
+    def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
+        tokens, width = x.shape
+        by: tuple[Tensor | None, int, float]
+        if isinstance(factor, Tensor):
+            by = factor, _shape(factor, 1 if factor.shape[1] == 1 else width, tokens)[1], 0.0
+        else:
+            by = None, 0, factor
+        out = self._result(tokens, width, residual)
+        self._call(run_multiply, tokens, MultiplyCall(x, residual, out, width, *by))
+        return out
+
+    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[PackedWeight]) -> Tensor:
+        up, down, count, top_k = experts.up, experts.down, experts.router.outputs, experts.top_k
+        if not (0 < top_k <= count == len(up.data) // up.panels == len(down.data) // down.panels):
+            raise ValueError(f"Cannot choose {top_k} of these experts with a router for {count}.")
+        tokens, _ = _shape(x, up.inputs, len(routed))
+        scores, shares = self.linear(routed, experts.router), self._empty(tokens, top_k)
+        chosen, pairs = (self._empty(tokens, top_k).view(torch.int32) for _ in range(2))
+        starts, tasks = (self._empty(1, count + 2).view(torch.int32) for _ in range(2))
+        routes = Routes(scores, experts.scales, count, top_k, experts.renormalize, chosen, shares, pairs, starts)
+        wave = wave_rows(up, self.workers.count)
+        rows = max(wave, tokens)
+        inner, each, out = (
+            self._empty(rows, down.inputs),
+            self._empty(rows, down.outputs),
+            self._empty(tokens, down.outputs),
+        )
+        _shape(inner, up.outputs)
+        stages = self._matmul_call(x, up, inner, 2 * rows), self._matmul_call(inner, down, each, 2 * rows)
+        self._call(run_experts, tokens, ExpertsCall(routes, *stages, out, wave, tasks))
+        return out
+
     def logits(self, x: Tensor, weight: PackedWeight, *, soft_cap: float | None = None) -> Tensor:
         if self._clamped[0] and not self._warned:
             self._warned = True
@@ -82,13 +130,16 @@ class CpuKernels:
 
     def store_kv(self, qkv: Tensor, attention: Attention, pool: CpuPool, layer: int, spans: Spans) -> Tensor:
         heads, head_dim, angles = attention.heads, attention.head_dim, attention.rotary
-        tokens, _ = _shape(qkv, (heads + 2 * attention.kv_heads) * head_dim, len(spans.positions))
+        tokens, _ = _shape(qkv, attention.qkv_width, len(spans.positions))
         queries = self._empty(tokens, heads * head_dim)
-        scratch = self._empty(self.workers.count, head_dim + CACHE_LINE)
+        scratch = self._empty(self.workers.count, 2 * head_dim + CACHE_LINE)
         positions, rotated = (UNLIMITED, 0) if angles is None else angles.shape
-        norms = norm_fields(attention.q_norm, head_dim), norm_fields(attention.k_norm, head_dim)
+        q_norm, k_norm, v_norm = (
+            norm_fields(it, head_dim) for it in (attention.q_norm, attention.k_norm, attention.v_norm)
+        )
+        widths = scratch.shape[1], heads, attention.qkv_width, attention.shares_kv
         pages = pool.pages(attention, layer, spans)
-        call = StoreCall(qkv, queries, scratch, scratch.shape[1], heads, angles, positions, rotated, *norms, pages)
+        call = StoreCall(qkv, queries, scratch, *widths, angles, positions, rotated, q_norm, k_norm, v_norm, pages)
         self._call(run_store, tokens, call)
         return queries
 
@@ -96,9 +147,35 @@ class CpuKernels:
         tokens, width = _shape(queries, attention.heads * attention.head_dim, len(spans.positions))
         out, tasks = self._empty(tokens, width), split_into_tasks(attention)
         scratch = self._empty(self.workers.count * tasks.tokens * tasks.group, tasks.stride)
-        rule = attention.scale, attention.soft_cap or 0.0, attention.window or UNLIMITED
+        rule = attention.scale, attention.soft_cap or 0.0, attention.window or UNLIMITED, attention.sinks
         self._call(
             run_attend, tokens, AttendCall(queries, out, scratch, *rule, tasks, pool.pages(attention, layer, spans))
+        )
+        return out
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        taps, channels = convolution.weight.shape
+        tokens, _ = _shape(x, channels, len(batch.saves))
+        out, windows = self._empty(tokens, channels), self._empty(self.workers.count * taps, CHANNELS)
+        rule = convolution.weight, convolution.bias, taps, channels, convolution.silu
+        self._call(
+            run_convolve,
+            tokens,
+            ConvolveCall(x, out, windows, *rule, state_fields(states, convolution.state_floats, batch)),
+        )
+        return out
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        width = rule.value_heads * rule.value_dim
+        tokens, _ = _shape(qkv, 2 * rule.key_heads * rule.key_dim + width, len(batch.saves))
+        _shape(gates, width + 2 * rule.value_heads, tokens)
+        out, strips = self._empty(tokens, width), self._empty(self.workers.count * rule.key_dim, STRIP)
+        sizes = rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim
+        weights = rule.log_rates, rule.step_biases, norm_fields(rule.norm, rule.value_dim)
+        self._call(
+            run_delta,
+            tokens,
+            DeltaCall(qkv, gates, out, strips, *sizes, *weights, state_fields(states, rule.state_floats, batch)),
         )
         return out
 
@@ -125,12 +202,15 @@ class CpuKernels:
         cap: float | None,
     ) -> Tensor:
         tokens, _ = _shape(x, weight.inputs)
-        if (size := math.prod(scratch_shape(tokens, weight))) > self._bands.shape[0]:
-            self._bands = reserve(2 * 4 * size).view(self.dtype)
-        fused = norm_fields(norm, weight.inputs)
-        call = MatmulCall(x, residual, out, self._bands, self.workers.count, cap or 0.0, fused, weight)
-        self._call(run_matmul, tokens, call)
+        bare, fused = self._matmul_call(x, weight, out, tokens), norm_fields(norm, weight.inputs)
+        self._call(run_matmul, tokens, bare._replace(residual=residual, soft_cap=cap or 0.0, norm=fused))
         return out
+
+    def _matmul_call(self, x: Tensor, weight: PackedWeight, out: Tensor, rows: int) -> MatmulCall:
+        """A bare one, with bands for so many `rows`."""
+        if (size := math.prod(scratch_shape(rows, weight))) > self._bands.shape[0]:
+            self._bands = reserve(2 * 4 * size).view(self.dtype)
+        return MatmulCall(x, None, out, self._bands, self.workers.count, 0.0, norm_fields(None, 0), weight)
 
     def _result(self, tokens: int, width: int, residual: Tensor | None) -> Tensor:
         if residual is None:

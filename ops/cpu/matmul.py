@@ -16,13 +16,25 @@ from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.norms import NormFields, moments, normed
 from trueodds.ops.cpu.rounding import BLOCK
-from trueodds.ops.cpu.simd import Pointer, at, fma, load, load_first, pointer, prefetch, store, store_first
+from trueodds.ops.cpu.simd import (
+    Pointer,
+    at,
+    fma,
+    load,
+    load_first,
+    maximum,
+    minimum,
+    pointer,
+    prefetch,
+    store,
+    store_first,
+)
 from trueodds.ops.cpu.target import LANES
 from trueodds.ops.cpu.tiles import MATMUL_ROWS, multiply, shape_of
 from trueodds.ops.cpu.weights import PackedWeight
 from trueodds.ops.cpu.workers import for_each
 
-_CACHED_X_BYTES = 384 * 2**10  # Of a core's second-level cache.
+CACHED_X_BYTES = 384 * 2**10  # Of a core's second-level cache.
 _FEWEST_BANDS = 4  # With fewer, reading the weights would take longer than multiplying them.
 _OWN_BANDS = 8  # With so many for each thread, it keeps to the rows that it laid out.
 _TILE_SUMS = MATMUL_ROWS * PANEL
@@ -49,32 +61,58 @@ def _ceil(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
-def run_matmul(arguments: int, tokens: int, team: int) -> int:
-    if tokens == 0:
-        return 0
-    call = decode(arguments, MatmulCall)
+class Grid(NamedTuple):
+    """How rows are cut into bands, and into groups * columns tasks."""
+
+    tokens: int
+    height: int
+    groups: int
+    columns: int
+
+
+@inline
+def grid_for(call: MatmulCall, tokens: int) -> Grid:
     weight, bands = call.weight, _ceil(tokens, call.weight.tallest_tile)
     height = _ceil(tokens, bands)
-    groups = _ceil(bands, max(_FEWEST_BANDS, _CACHED_X_BYTES // (height * weight.chunks * weight.x_bytes)))
+    groups = _ceil(bands, max(_FEWEST_BANDS, CACHED_X_BYTES // (height * weight.chunks * weight.x_bytes)))
     if bands >= _OWN_BANDS * call.threads:
         groups = _ceil(groups, call.threads) * call.threads
     panels = _ceil(weight.widest_tile, height) if bands == 1 else 1  # Only a lone band has tiles of several panels.
     # A multiple of the threads, so that they finish together.
     columns = min(weight.panels, _ceil(weight.panels, panels * call.threads) * call.threads)
-    for_each(team, tokens, _lay_out_row, (arguments, height))
-    for_each(team, groups * columns, _multiply_group, (arguments, tokens, height, groups, columns))
+    return Grid(tokens, height, groups, columns)
+
+
+def run_matmul(arguments: int, tokens: int, team: int) -> int:
+    if tokens == 0:
+        return 0
+    grid = grid_for(decode(arguments, MatmulCall), tokens)
+    for_each(team, tokens, _lay_out, (arguments, grid.height))
+    for_each(team, grid.groups * grid.columns, _multiply, (arguments, grid))
     return 0
 
 
 @native
-def _lay_out_row(row: int, thread: int, arguments: int, height: int) -> None:
+def _lay_out(row: int, thread: int, arguments: int, height: int) -> None:
     call = decode(arguments, MatmulCall)
+    lay_out_row(call, row, address(call.bands), row, height)
+
+
+@native
+def _multiply(task: int, thread: int, arguments: int, grid: Grid) -> None:
+    call = decode(arguments, MatmulCall)
+    multiply_task(call, grid, task, address(call.bands), 0, 0)
+
+
+@inline
+def lay_out_row(call: MatmulCall, source: int, bands: int, row: int, height: int) -> None:
+    """Makes x[source] that `row` of the bands at the address `bands`."""
     weight, width, floats = call.weight, call.weight.inputs, on_stack(BLOCK, np.float32)
-    x, within = at(call.x, row * width), row % height
+    x, within = at(call.x, source * width), row % height
     mean, factor = moments(x, width, call.norm)
     for chunk in range(weight.chunks):
         place = (row - within) * weight.chunks + chunk * height + within
-        target, first = pointer(address(call.bands) + place * weight.x_bytes, np.float32), chunk * weight.chunk
+        target, first = pointer(bands + place * weight.x_bytes, np.float32), chunk * weight.chunk
         for column in range(0, weight.chunk, LANES):
             prefetch(x, width + first + column)
             values = normed(x, first + column, width, call.norm, mean, factor)
@@ -82,44 +120,51 @@ def _lay_out_row(row: int, thread: int, arguments: int, height: int) -> None:
         round_chunk(weight.format_index, floats, target, False)
 
 
-@native
-def _multiply_group(
-    task: int, thread: int, arguments: int, tokens: int, height: int, groups: int, columns: int
-) -> None:
-    call = decode(arguments, MatmulCall)
-    weight, sums = call.weight, on_stack(_TILE_SUMS, np.float32)
-    group, column, bands = task // columns, task % columns, _ceil(tokens, height)
-    first, end = bands * group // groups * height, min(tokens, bands * (group + 1) // groups * height)
+@inline
+def multiply_task(call: MatmulCall, grid: Grid, task: int, bands: int, expert: int, first_row: int) -> None:
+    """With the bands at the address `bands`, and one `expert` of the weight. Results go to out[first_row:]."""
+    weight, sums, (tokens, height, groups, columns) = call.weight, on_stack(_TILE_SUMS, np.float32), grid
+    group, column, count = task // columns, task % columns, _ceil(tokens, height)
+    first, end = count * group // groups * height, min(tokens, count * (group + 1) // groups * height)
     panel = weight.panels * column // columns
     panels = weight.panels * (column + 1) // columns - panel
     passes, panel_bytes = _ceil(end - first, height), weight.chunks * weight.chunk_bytes
-    weights = address(weight.data) + panel * panel_bytes
+    weights = address(weight.data) + (expert * weight.panels + panel) * panel_bytes
     # Several passes share the fetching of the next panel, so memory never idles.
     ahead, pace = weights + panel_bytes, _ceil(weight.chunk_bytes, passes)
     for row in range(first, end, height):
-        rows, x = min(height, end - row), address(call.bands) + row * weight.chunks * weight.x_bytes
-        for index in range(row, row + rows):
+        rows, x = min(height, end - row), bands + row * weight.chunks * weight.x_bytes
+        for index in range(first_row + row, first_row + row + rows):
             prefetch(call.out, index * weight.outputs + (panel * PANEL >> weight.gated))
             prefetch(call.out, index * weight.outputs + ((panel * PANEL + LANES) >> weight.gated))
         shape, x_chunk_bytes = shape_of(rows, panels, passes == 1), height * weight.x_bytes
         multiply(weight.tiles, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
         ahead += weight.chunks * pace
-        _finish(call, sums, row, rows, panel, panels)
+        _finish(call, sums, first_row + row, rows, expert, panel, panels)
 
 
 @inline
-def _finish(call: MatmulCall, sums: Pointer, row: int, rows: int, panel: int, panels: int) -> None:
+def _finish(call: MatmulCall, sums: Pointer, row: int, rows: int, expert: int, panel: int, panels: int) -> None:
     """Takes sums [rows, panels * PANEL] through the bias, the activation, the cap and the residual, to `out`."""
     weight, width = call.weight, panels * PANEL
     step = PANEL if weight.gated else LANES
     if address(weight.bias):
         for index in range(0, rows * width, LANES):
-            store(sums, index, load(sums, index) + load(weight.bias, panel * PANEL + index % width))
+            store(
+                sums,
+                index,
+                load(sums, index) + load(weight.bias, (expert * weight.panels + panel) * PANEL + index % width),
+            )
+    if weight.limit:
+        for index in range(0, rows * width, PANEL):
+            store(sums, index, minimum(weight.limit, load(sums, index)))
+            store(sums, index + LANES, minimum(weight.limit, maximum(-weight.limit, load(sums, index + LANES))) + 1.0)
     if weight.linear or weight.gated:
         for index in range(0, rows * width, step):
             values = load(sums, index)
             if weight.linear:
-                values /= exp(-values * fma(values * weight.cubic, values, weight.linear)) + 1.0
+                divisor = exp(-values * fma(values * weight.cubic, values, weight.linear)) + 1.0
+                values = values / divisor if weight.times_x else 1.0 / divisor
             store(sums, index, values * load(sums, index + LANES) if weight.gated else values)
     if call.soft_cap:
         for index in range(0, rows * width, step):

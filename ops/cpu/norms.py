@@ -35,12 +35,12 @@ def moments(x: Pointer, width: int, norm: NormFields) -> tuple[np.float32, np.fl
     if not address(norm.weight):
         return mean, mean
     if norm.centered:
-        mean = np.float32(_row_sum(x, width, mean, False) / width)
-    return mean, np.float32(1 / math.sqrt(_row_sum(x, width, mean, True) / width + norm.eps))
+        mean = np.float32(row_sum(x, width, mean, False) / width)
+    return mean, np.float32(1 / math.sqrt(row_sum(x, width, mean, True) / width + norm.eps))
 
 
 @inline
-def _row_sum(x: Pointer, width: int, mean: np.float32, squared: bool) -> np.float32:
+def row_sum(x: Pointer, width: int, mean: np.float32, squared: bool) -> np.float32:
     """Of x - mean, or of its squares."""
     total = splat(np.float32(0))
     for lane in range(0, SUM_LANES, LANES):

@@ -74,7 +74,7 @@ def _variables(batch: Batch) -> list[int]:
     """The two counts, then addresses."""
     tokens, outputs = batch.tokens, batch.outputs
     columns = [batch.token_ids, batch.output_index, batch.loads, batch.saves]
-    columns += [tokens.positions, tokens.rows, outputs.positions, outputs.rows]
+    columns += [tokens.positions, tokens.rows, tokens.starts, outputs.positions, outputs.rows]
     return [batch.token_ids.shape[0], batch.output_index.shape[0], *(column.data_ptr() for column in columns)]
 
 

@@ -32,14 +32,17 @@ _LARGEST_HALF = 65504.0
 class StoreCall(NamedTuple):
     qkv: Floats
     queries: Floats
-    scratch: Floats  # [threads, scratch_width]
+    scratch: Floats  # [threads, scratch_width], for a key and then a value.
     scratch_width: int
     heads: int
+    qkv_width: int
+    shares_kv: int
     angles: Floats  # [positions, rotated]
     positions: int
     rotated: int
     q_norm: NormFields
     k_norm: NormFields
+    v_norm: NormFields
     pages: Pages
 
 
@@ -68,7 +71,7 @@ def _store_run(task: int, thread: int, arguments: int, tokens: int, runs: int, s
 def _fetch(call: StoreCall, head: int, token: int) -> None:
     pages = call.pages
     width, group, position = pages.head_dim, call.heads // pages.kv_heads, pages.positions[token]
-    qkv = at(call.qkv, token * (call.heads + 2 * pages.kv_heads) * width)
+    qkv = at(call.qkv, token * call.qkv_width)
     block = keys_at(pages, pages.rows[token], position, head)
     for column in range(head * group * width, (head + 1) * group * width, BLOCK_SIZE):
         prefetch(qkv, column)
@@ -86,14 +89,19 @@ def _store_head(call: StoreCall, head: int, token: int, thread: int) -> None:
     """One token's key and value for one head, and the queries that read them."""
     pages = call.pages
     width, group, position = pages.head_dim, call.heads // pages.kv_heads, pages.positions[token]
-    qkv = at(call.qkv, token * (call.heads + 2 * pages.kv_heads) * width)
+    qkv = at(call.qkv, token * call.qkv_width)
     angles = at(call.angles, position * call.rotated)
     for query in range(head * group, (head + 1) * group):
         target = at(call.queries, (token * call.heads + query) * width)
         _turn(at(qkv, query * width), target, width, call.q_norm, angles, call.rotated // 2)
+    if call.shares_kv:
+        return
 
     key, value = at(call.scratch, thread * call.scratch_width), at(qkv, (call.heads + pages.kv_heads + head) * width)
     _turn(at(qkv, (call.heads + head) * width), key, width, call.k_norm, angles, call.rotated // 2)
+    if address(call.v_norm.weight):
+        _turn(value, at(key, width), width, call.v_norm, angles, 0)
+        value = at(key, width)
     block, slot = address(keys_at(pages, pages.rows[token], position, head)), position % BLOCK_SIZE
     if pages.item == 4:
         _place(pointer(block, np.float32), slot, width, key, value)

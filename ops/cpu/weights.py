@@ -17,18 +17,17 @@ from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.memory import Arena
 from trueodds.ops.cpu.simd import at
 from trueodds.ops.cpu.tiles import multiplier, tallest_tile, widest_tile
-from trueodds.ops.protocol import Matrix
+from trueodds.ops.protocol import Activation, ClampedSwiglu, Matrix
 
 _SLICE_ELEMENTS = 2**20  # Enough to outweigh the calls into torch, and little memory beside the weights.
-# Both activations are x * sigmoid(linear * x + cubic * x**3).
 _GELU = 2 * math.sqrt(2 / math.pi)
-_SIGMOID_TERMS = {None: (0.0, 0.0), "silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
+_SIGMOID_TERMS = {None: (0.0, 0.0), "silu": (1.0, 0.0), "sigmoid": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 
 
 class PackedWeight(NamedTuple):
     """If `gated`, a panel's first vector is of the gate and its second of the up projection."""
 
-    data: Bytes  # [panels, chunks, the format's chunk_bytes]
+    data: Bytes  # [panels, chunks, the format's chunk_bytes]. Experts' panels follow each other, as do their biases.
     bias: Floats  # [panels, PANEL]
     inputs: int
     outputs: int
@@ -43,26 +42,36 @@ class PackedWeight(NamedTuple):
     tallest_tile: int
     widest_tile: int
     gated: int
-    linear: float  # 0 if there is no activation.
+    # An activation is sigmoid(linear * x + cubic * x**3), perhaps times x. `linear` is 0 if there is none.
+    linear: float
     cubic: float
+    times_x: int
+    limit: float  # Of a ClampedSwiglu, and otherwise 0.
 
 
-def allocate_weight(matrix: Matrix, layout: Format, arena: Arena) -> PackedWeight:
+def allocate_weight(matrix: Matrix, layout: Format, arena: Arena, experts: int = 1) -> PackedWeight:
     index, (inputs, outputs) = FORMATS.index(layout), _shape(matrix)
     panels, chunks = -(-outputs * (1 + matrix.gated) // PANEL), -(-inputs // layout.chunk)
-    data = arena.take(panels * chunks * layout.chunk_bytes).view(panels, chunks, -1)
-    bias = None if matrix.bias is None else torch.empty(panels, PANEL, dtype=torch.float32)
+    data = arena.take(experts * panels * chunks * layout.chunk_bytes).view(experts * panels, chunks, -1)
+    bias = None if matrix.bias is None else torch.empty(experts * panels, PANEL, dtype=torch.float32)
     sizes = inputs, outputs, panels, chunks, layout.chunk, layout.chunk_bytes, layout.x_bytes
     tiles = index, isinstance(layout, Narrow), multiplier(index).address, tallest_tile(layout), widest_tile(layout)
-    return PackedWeight(data, bias, *sizes, *tiles, matrix.gated, *_SIGMOID_TERMS[matrix.activation])
+    return PackedWeight(data, bias, *sizes, *tiles, matrix.gated, *_activation_terms(matrix.activation))
 
 
-def fill_weight(weight: PackedWeight, matrix: Matrix, layout: Format) -> PackedWeight:
+def _activation_terms(activation: Activation | None) -> tuple[float, float, bool, float]:
+    if isinstance(activation, ClampedSwiglu):
+        return activation.alpha, 0.0, True, activation.limit
+    return *_SIGMOID_TERMS[activation], activation != "sigmoid", 0.0
+
+
+def fill_weight(weight: PackedWeight, matrix: Matrix, layout: Format, expert: int = 0) -> PackedWeight:
     inputs, outputs = _shape(matrix)
     held = FORMATS[weight.format_index], weight.inputs, weight.outputs, weight.bias is None
     if held != (layout, inputs, outputs, matrix.bias is None):
         raise ValueError("The matrix has another shape, format or bias than the weight that it is to fill.")
     panels, step = range(weight.panels), max(1, _SLICE_ELEMENTS // (PANEL * inputs))
+    own = slice(expert * weight.panels, (expert + 1) * weight.panels)
     for first in panels[::step]:
         rows = _panel_rows(matrix.parts, outputs, matrix.gated, panels[first : first + step])
         if inputs % layout.chunk:
@@ -71,9 +80,9 @@ def fill_weight(weight: PackedWeight, matrix: Matrix, layout: Format) -> PackedW
         if weight.rounds:
             floats, chunks = chunks.float(), torch.empty(*chunks.shape[:-1], layout.x_bytes // 4, dtype=torch.int32)
             _round_chunks(weight.format_index, floats.flatten(0, 2).contiguous().numpy(), chunks.flatten(0, 2).numpy())
-        layout.pack(chunks.permute(0, 2, 3, 1), weight.data[first : first + step])
+        layout.pack(chunks.permute(0, 2, 3, 1), weight.data[own][first : first + step])
     if matrix.bias is not None:
-        weight.bias.copy_(_panel_rows([matrix.bias[:, None]], outputs, matrix.gated, panels)[..., 0])
+        weight.bias[own].copy_(_panel_rows([matrix.bias[:, None]], outputs, matrix.gated, panels)[..., 0])
     return weight
 
 

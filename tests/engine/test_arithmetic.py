@@ -53,7 +53,7 @@ def test_narrow_arithmetic_brings_its_weights_and_its_kv(load):
 
 
 def test_float16_kv_holds_more_tokens(load):
-    wide, narrow = (load(kv_cache_dtype=dtype).plan.blocks for dtype in ("float32", "float16"))
+    wide, narrow = (load(kv_cache_dtype=dtype).plan.capacity.blocks for dtype in ("float32", "float16"))
     # For a token: 128 keys and values, a hidden state of 256 bytes, and 1,536 for its scores.
     assert narrow / wide == pytest.approx((512 + 1792) / (256 + 1792), rel=1e-3)
 

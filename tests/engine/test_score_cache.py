@@ -106,7 +106,7 @@ def test_a_label_gets_logits_for_its_own_tokens_only(run):
 def test_scores_leave_with_their_blocks(run, load):
     small = load(max_model_len=64, kv_cache_memory=2**18)
     run([ids(60, 0)], scoring(), small)
-    for seed in range(1, small.plan.blocks):
+    for seed in range(1, small.plan.capacity.blocks):
         small.generate([ids(60, seed)], scoring())
     assert run([ids(60, 0)], scoring(), small) == Work(59, 59)
 

@@ -134,7 +134,7 @@ def test_stops_aborts_forks_and_preemption_in_flight_draw_as_the_reference(llama
     assert [len(entries) for entries in expected] == [6, 6, 3, 9, 2]
 
     # Five blocks, and each sequence needs a second after its third token.
-    block_bytes = reference.config.kv_cache_memory // reference.plan.blocks
+    block_bytes = reference.config.kv_cache_memory // reference.plan.capacity.blocks
     engine = on_triton(llama, max_model_len=32, max_num_seqs=4, kv_cache_memory=5 * block_bytes)
     sequences, found = engine.prepare(requests_for(prompts, params)), [[] for _ in expected]
     engine.add(sequences)

@@ -16,11 +16,16 @@ from trueodds.ops.protocol import Kernels, Pool, Weight
 
 @torch.no_grad()
 def load_through_transformers(
-    checkpoint: Checkpoint, kernels: Kernels[Weight, Pool], weight_dtype: torch.dtype, max_model_len: int, reason: str
+    checkpoint: Checkpoint,
+    kernels: Kernels[Weight, Pool],
+    weight_dtype: torch.dtype,
+    max_model_len: int,
+    reason: str,
+    cpu_memory: int | None,
 ) -> Model:
     """On the general path if it passes the checks, else unbatched. `reason` says why it is not tuned."""
     needed = checkpoint.weights.parameter_count * kernels.dtype.itemsize
-    if kernels.device.type == "cpu" and needed > (free := free_memory()):
+    if kernels.device.type == "cpu" and needed > (free := free_memory(cpu_memory)):
         raise Unsupported(
             f"{reason}, so its weights are loaded in fp32 and need {needed / 2**30:.1f} GiB of memory; "
             f"{free / 2**30:.1f} GiB is free"

@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.models.protocol import CacheShape, Capacity, NoPool, Pools, Sparsity
 from trueodds.engine.models.transformers.network import Network
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
@@ -59,7 +60,7 @@ AttentionMaskInterface.register(_IMPLEMENTATION, lambda mask_function, **_: _Mas
 
 
 class GeneralModel(Generic[Weight, Pool]):
-    kernels_only, paged = False, True
+    kernels_only, paged, sparsity = False, True, Sparsity()
 
     def __init__(
         self, network: Network, kernels: Kernels[Weight, Pool], probe: Probe, max_model_len: int, reason: str
@@ -89,14 +90,12 @@ class GeneralModel(Generic[Weight, Pool]):
         positions = batch.tokens.positions.clone()
         positions[-1] = max_model_len - 1
         probe.compare(self._run(batch, positions)[:-1], [near], "its rope follows the longest position in a batch")
+        width = sum(layer.kv_heads * layer.head_dim for layer in self._layers)
+        self.cache_shape = CacheShape(2 * width * kernels.kv_dtype.itemsize)
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 2 * sum(layer.kv_heads * layer.head_dim for layer in self._layers) * self._kernels.kv_dtype.itemsize
-
-    def allocate(self, blocks: int, max_tokens: int, block_table: Tensor) -> Pool:
-        self._pool = self._kernels.allocate_kv(self._layers, blocks)
-        return self._pool
+    def allocate(self, capacity: Capacity, max_tokens: int, block_table: Tensor, page_table: Tensor) -> Pools:
+        self._pool = self._kernels.allocate_kv(self._layers, capacity.blocks)
+        return Pools(self._pool, NoPool())
 
     def forward(self, batch: Batch) -> Tensor:
         return self._run(batch, batch.tokens.positions)[batch.output_index]

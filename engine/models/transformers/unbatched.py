@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported, one_line
+from trueodds.engine.models.protocol import CacheShape, Capacity, NoPool, Pools, Sparsity
 from trueodds.engine.models.transformers.network import Network
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.ops.batch import Batch, Span
@@ -31,13 +32,8 @@ class _History:
     cache: Any = None
 
 
-class _NoPool:
-    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Blocks only count a sequence's share of memory here; they hold nothing."""
-
-
 class UnbatchedModel:
-    kernels_only, paged = False, False
+    kernels_only, paged, sparsity = False, False, Sparsity()
 
     def __init__(self, network: Network, probe: Probe, rope_switch: int | None, reason: str) -> None:
         """Raises Unsupported if it fails the probe however it is fed. `rope_switch` is None if it is never reached."""
@@ -51,12 +47,14 @@ class UnbatchedModel:
         self._rows: dict[int, _History] = {}
         self._choose_feeding(probe)
         self.description = f"unbatched: {reason}{self._feeding.value}"
-        # Recurrent state does not grow, so it is the difference that counts.
-        grown = self._cache_bytes(probe, probe.length) - self._cache_bytes(probe, 1)
-        self.kv_bytes_per_token = max(0, grown) // max(1, probe.length - 1)
+        # KV grows with the tokens, and recurrent state does not.
+        first = self._cache_bytes(probe, 1)
+        token_bytes = max(0, self._cache_bytes(probe, probe.length) - first) // max(1, probe.length - 1)
+        self.cache_shape = CacheShape(token_bytes, state_bytes=max(0, first - token_bytes))
 
-    def allocate(self, blocks: int, max_tokens: int, block_table: Tensor) -> _NoPool:
-        return _NoPool()
+    def allocate(self, capacity: Capacity, max_tokens: int, block_table: Tensor, page_table: Tensor) -> Pools:
+        """Blocks and states only count a sequence's share of memory here."""
+        return Pools(NoPool(), NoPool())
 
     def forward(self, batch: Batch) -> Tensor:
         spans = batch.tokens.host

@@ -6,9 +6,20 @@ from typing import Generic
 
 from torch import Tensor
 
-from trueodds.engine.models.tuned.layers import FeedForward, Mixer
+from trueodds.engine.models.protocol import CacheShape, Capacity, NoPool, Pools, Sparsity
+from trueodds.engine.models.tuned.feed_forwards import Mixture, Mlp, PerLayerInput
+from trueodds.engine.models.tuned.mixers import Mixer, SelfAttention
+from trueodds.engine.models.tuned.step import Cache, KVPlace, Step
 from trueodds.ops.batch import Batch
-from trueodds.ops.protocol import Forward, Kernels, Norm, Pool, Weight
+from trueodds.ops.protocol import Attention, Forward, Kernels, KVPool, Norm, Pool, Weight
+
+
+@dataclass(frozen=True)
+class Layer(Generic[Weight]):
+    mixer: Mixer[Weight]
+    feed_forward: Mlp[Weight] | Mixture[Weight]
+    per_layer_input: PerLayerInput[Weight] | None
+    scale: float  # Of the whole stream, after it.
 
 
 @dataclass(eq=False)
@@ -18,24 +29,38 @@ class Decoder(Generic[Weight, Pool]):
     kernels: Kernels[Weight, Pool]
     vocab_size: int
     hidden_size: int
+    cache_shape: CacheShape
+    sparsity: Sparsity
     embedding: Weight
     embedding_scale: float
     positions: Weight | None
-    layers: Sequence[tuple[Mixer[Weight], FeedForward[Weight]]]
+    layers: Sequence[Layer[Weight]]
     final_norm: Norm
     head: Weight
     logit_cap: float | None
     _captured: Forward = field(init=False)
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        width = sum(mixer.attention.kv_heads * mixer.attention.head_dim for mixer, _ in self.layers)
-        return 2 * width * self.kernels.kv_dtype.itemsize
+    def allocate(self, capacity: Capacity, max_tokens: int, block_table: Tensor, page_table: Tensor) -> Pools:
+        kv: dict[int, KVPlace[Pool]] = {}
 
-    def allocate(self, blocks: int, max_tokens: int, block_table: Tensor) -> Pool:
-        pool = self.kernels.allocate_kv([mixer.attention for mixer, _ in self.layers], blocks)
-        self._captured = self.kernels.capture(lambda batch: self._run(batch, pool), max_tokens, block_table)
-        return pool
+        def pool_of(layers: dict[int, Attention], size: int, table: Tensor) -> KVPool:
+            if not layers:
+                return NoPool()
+            pool = self.kernels.allocate_kv(list(layers.values()), size)
+            kv.update({layer: KVPlace(pool, index, table) for index, layer in enumerate(layers)})
+            return pool
+
+        mixers = [layer.mixer for layer in self.layers]
+        attentions = {it.kv_layer: it.attention for it in mixers if isinstance(it, SelfAttention) and _stores(it)}
+        sliding = {layer: it for layer, it in attentions.items() if it.window and it.window <= self.cache_shape.window}
+        whole = {layer: it for layer, it in attentions.items() if layer not in sliding}
+        pools = Pools(pool_of(whole, capacity.blocks, block_table), pool_of(sliding, capacity.pages, page_table))
+        parts = [part for mixer in mixers for part in mixer.states]
+        cache = Cache(kv, {part: self.kernels.allocate_states(capacity.states, part.state_floats) for part in parts})
+        self._captured = self.kernels.capture(
+            lambda batch: self._run(Step(self.kernels, batch, cache)), max_tokens, block_table
+        )
+        return pools
 
     def forward(self, batch: Batch) -> Tensor:
         return self._captured(batch)
@@ -44,13 +69,24 @@ class Decoder(Generic[Weight, Pool]):
         return self.kernels.logits(hidden, self.head, soft_cap=self.logit_cap)
 
     def forget(self, row: int) -> None:
-        """All of a sequence's state is in the pool."""
+        """All of a sequence's state is in the pools."""
 
-    def _run(self, batch: Batch, pool: Pool) -> Tensor:
-        kernels = self.kernels
-        x = kernels.embed(batch.token_ids, self.embedding, scale=self.embedding_scale)
+    def _run(self, step: Step[Weight, Pool]) -> Tensor:
+        kernels, batch = self.kernels, step.batch
+        last = [layer for layer in self.layers if _stores(layer.mixer)][-1]
+        x = embedded = kernels.embed(batch.token_ids, self.embedding, scale=self.embedding_scale)
         if self.positions is not None:
             x = kernels.embed(batch.tokens.positions, self.positions, residual=x)
-        for number, (mixer, feed_forward) in enumerate(self.layers, start=1):
-            x = feed_forward(kernels, mixer(kernels, x, batch, pool, last=number == len(self.layers)))
+        if last.per_layer_input is not None:
+            embedded = kernels.multiply(x, 1.0)  # A copy, since the stream is overwritten.
+        for layer in self.layers:
+            x = layer.feed_forward(kernels, layer.mixer(step, x, last=layer is last))
+            if layer.per_layer_input is not None:
+                x = layer.per_layer_input(step, x, embedded)
+            if layer.scale != 1:
+                x = kernels.multiply(x, layer.scale)
         return kernels.norm(x, self.final_norm)
+
+
+def _stores(mixer: Mixer[Weight]) -> bool:
+    return not (isinstance(mixer, SelfAttention) and mixer.attention.shares_kv)

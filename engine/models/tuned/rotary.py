@@ -20,7 +20,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from trueodds.engine.checkpoint.failures import Unsupported
 
 # "dynamic" changes only past max_position_embeddings, which is never served; "longrope" only past `rope_switch`.
-_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
+_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 _ROWS_AT_ONCE = 256  # Keeps the fp64 scratch in the cache.
 # 2π in two parts. The first is short, so that its multiples are exact.
 _TURN_HIGH, _TURN_LOW = 6.2831854820251465, -1.748455600074497e-07
@@ -31,13 +31,15 @@ def rotary_table(config: PreTrainedConfig, layer_type: str | None, rotated: int,
     """fp32 [positions, rotated]: cosines, then sines. A row's bits depend on nothing but its position."""
     with _RoundedPowers():
         frequencies, scale = _frequencies(config, layer_type, rotated)
-    table = np.empty((positions, rotated), np.float32)
+    table = np.zeros((positions, 2, rotated // 2), np.float32)
+    table[:, 0] = scale
+    turning = frequencies.numpy()[: int(frequencies.count_nonzero())]  # A proportional rope's end in zeros.
     for start in range(0, positions, _ROWS_AT_ONCE):
         rows = table[start : start + _ROWS_AT_ONCE]
         # The angle and the scale are rounded to fp32, as they were in training.
-        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies.numpy())
-        rows[:] = _cosines_and_sines(angles.astype(np.float64)) * np.float32(scale)
-    return torch.from_numpy(table)
+        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), turning)
+        rows[..., : len(turning)] = _cosines_and_sines(angles.astype(np.float64)) * np.float32(scale)
+    return torch.from_numpy(table).flatten(1)
 
 
 def _frequencies(config: PreTrainedConfig, layer_type: str | None, rotated: int) -> tuple[Tensor, float]:
@@ -48,7 +50,9 @@ def _frequencies(config: PreTrainedConfig, layer_type: str | None, rotated: int)
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated), 1.0
     if kind not in _SCALINGS:
         raise Unsupported(f"the tuned decoder has no rope of type {kind!r}")
-    return ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    by_type: Any = config.per_layer_config
+    own = by_type[layer_type] if layer_type and config.is_heterogeneous else config
+    return ROPE_INIT_FUNCTIONS[kind](own, layer_type=layer_type)
 
 
 class _RoundedPowers(TorchFunctionMode):
@@ -64,4 +68,4 @@ class _RoundedPowers(TorchFunctionMode):
 def _cosines_and_sines(angles: NDArray[np.float64]) -> NDArray[np.float64]:
     turns = np.rint(angles / math.tau)
     rest = angles - turns * _TURN_HIGH - turns * _TURN_LOW
-    return np.hstack([polyval(rest * rest, _TAYLOR[::2]), rest * polyval(rest * rest, _TAYLOR[1::2])])
+    return np.stack([polyval(rest * rest, _TAYLOR[::2]), rest * polyval(rest * rest, _TAYLOR[1::2])], 1)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
+from tests.tiny import model_class
 from trueodds.engine import ALL_LOGPROBS, Engine, EngineConfig, LogprobsMode, SamplingParams
 
 CONTEXT = 96
@@ -53,8 +54,13 @@ def run(engine, prompts=PROMPTS, params=EVERYTHING, cache_salt=""):
     return runs
 
 
-def transformers_model(folder, loader=AutoModelForCausalLM, **options):
-    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+def transformers_model(folder, loader=None, **options):
+    loader = loader or model_class(
+        AutoConfig.from_pretrained(folder, trust_remote_code=options.get("trust_remote_code", False))
+    )
+    return loader.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **options
+    )
 
 
 @torch.no_grad()

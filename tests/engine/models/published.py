@@ -236,6 +236,258 @@ PUBLISHED = {
     },
 }
 
+_GRANITE = _SIZES | {
+    "model_type": "granite",
+    "attention_bias": False,
+    "attention_dropout": 0.0,
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 12.0,
+    "hidden_act": "silu",
+    "logits_scaling": 6.0,
+    "max_position_embeddings": 131072,
+    "residual_multiplier": 0.22,
+    "rms_norm_eps": 1e-6,
+    "rope_scaling": None,
+    "rope_theta": 1500000.0,
+    "tie_word_embeddings": True,
+}
+_ROUTER = {"output_router_logits": False, "router_aux_loss_coef": 0.02}
+_QWEN3_5 = _SIZES | {
+    "model_type": "qwen3_5_text",
+    "attention_bias": False,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "head_dim": 32,
+    "hidden_act": "silu",
+    "layer_types": [*["linear_attention"] * 3, "full_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 72,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 72,
+    "mamba_ssm_dtype": "float32",
+    "max_position_embeddings": 262144,
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "num_attention_heads": 6,
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 1,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 10000000,
+        "rope_type": "default",
+    },
+}
+_QWEN3_5_MOE = {name: value for name, value in _QWEN3_5.items() if name != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "linear_num_value_heads": 4,
+    "moe_intermediate_size": 18,
+    "num_experts": 20,
+    "num_experts_per_tok": 8,
+    "router_aux_loss_coef": 0.001,
+    "shared_expert_intermediate_size": 26,
+}
+_QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 72,
+    "deepstack_visual_indexes": [],
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+_GEMMA4 = _SIZES | {
+    "model_type": "gemma4_text",
+    "attention_bias": False,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "final_logit_softcapping": 30.0,
+    "global_head_dim": 16,
+    "head_dim": 8,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "max_position_embeddings": 262144,
+    "moe_intermediate_size": 22,
+    "num_attention_heads": 8,
+    "num_experts": 12,
+    "num_global_key_value_heads": 1,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "num_kv_shared_layers": 0,
+    "pad_token_id": 0,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
+        "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+    },
+    "sliding_window": WINDOW,
+    "tie_word_embeddings": True,
+    "top_k_experts": 8,
+    "use_bidirectional_attention": "vision",
+    "use_double_wide_mlp": False,
+    "vocab_size_per_layer_input": 301,
+}
+
+
+def _multimodal(model_type, text, vision, tied):
+    return {
+        "model_type": model_type,
+        "text_config": text,
+        "vision_config": vision,
+        "tie_word_embeddings": tied,
+        "torch_dtype": "bfloat16",
+    }
+
+
+PUBLISHED |= {
+    "Mixtral-8x7B": _LLAMA
+    | _ROUTER
+    | {
+        "model_type": "mixtral",
+        "max_position_embeddings": 32768,
+        "num_experts_per_tok": 2,
+        "num_local_experts": 8,
+        "rope_theta": 1000000.0,
+        "sliding_window": None,
+    },
+    "Qwen3-30B-A3B": _QWEN
+    | _ROUTER
+    | {
+        "model_type": "qwen3_moe",
+        "attention_bias": False,
+        "decoder_sparse_step": 1,
+        "head_dim": 24,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 27,
+        "norm_topk_prob": True,
+        "num_experts": 18,
+        "num_experts_per_tok": 8,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+    },
+    "Qwen3-VL-2B": _multimodal(
+        "qwen3_vl",
+        _SIZES
+        | {
+            "model_type": "qwen3_vl_text",
+            "head_dim": 16,
+            "max_position_embeddings": 262144,
+            "rope_scaling": {"mrope_interleaved": True, "mrope_section": [4, 2, 2], "rope_type": "default"},
+            "rope_theta": 5000000,
+            "tie_word_embeddings": True,
+        },
+        _QWEN_VISION,
+        True,
+    ),
+    "Qwen3.5-27B, text": _QWEN3_5,
+    "Qwen3.5-27B": _multimodal("qwen3_5", _QWEN3_5, _QWEN_VISION, False),
+    "Qwen3.5-35B-A3B, text": _QWEN3_5_MOE,
+    "Qwen3.5-35B-A3B": _multimodal("qwen3_5_moe", _QWEN3_5_MOE, _QWEN_VISION, False),
+    "gemma-4-26B-A4B": _multimodal(
+        "gemma4",
+        _GEMMA4,
+        {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+            "patch_size": 2,
+            "position_embedding_size": 4,
+        },
+        True,
+    ),
+    "gemma-4-E2B, text": _GEMMA4
+    | {
+        "attention_k_eq_v": False,
+        "enable_moe_block": False,
+        "hidden_size_per_layer_input": 10,
+        "layer_types": [
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "num_hidden_layers": 5,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_bidirectional_attention": None,
+        "use_double_wide_mlp": True,
+    },
+    # The limit is lowered with the sizes, so that it still clamps.
+    "gpt-oss-20b": _SIZES
+    | _ROUTER
+    | {
+        "model_type": "gpt_oss",
+        "attention_bias": True,
+        "experts_per_token": 4,
+        "head_dim": 16,
+        "hidden_act": "silu",
+        "initial_context_length": 4096,
+        "intermediate_size": 72,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "max_position_embeddings": 131072,
+        "num_attention_heads": 8,
+        "num_experts_per_tok": 4,
+        "num_key_value_heads": 1,
+        "num_local_experts": 9,
+        "rms_norm_eps": 1e-5,
+        "rope_scaling": {
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 4096,
+            "rope_type": "yarn",
+            "truncate": False,
+        },
+        "rope_theta": 150000,
+        "sliding_window": WINDOW,
+        "swiglu_limit": 1.5,
+        "tie_word_embeddings": False,
+    },
+    "granite-3.1-2b": _GRANITE | {"mlp_bias": False},
+    "granite-3.1-1b-a400m": _GRANITE
+    | _ROUTER
+    | {"model_type": "granitemoe", "intermediate_size": 36, "num_experts_per_tok": 8, "num_local_experts": 32},
+    "granite-4.0-350m": _GRANITE
+    | _ROUTER
+    | {
+        "model_type": "granitemoehybrid",
+        "init_method": "mup",
+        "layer_types": ["attention"] * 2,
+        "mamba_d_head": 16,
+        "mamba_n_heads": 9,
+        "normalization_function": "rmsnorm",
+        "num_experts_per_tok": 0,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 90,
+    },
+    "LFM2-1.2B": _SIZES
+    | {
+        "model_type": "lfm2",
+        "block_auto_adjust_ff_dim": True,
+        "block_ff_dim": 140,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 10,
+        "conv_L_cache": 3,
+        "conv_bias": False,
+        "full_attn_idxs": [2],
+        "max_position_embeddings": 128000,
+        "norm_eps": 1e-5,
+        "num_hidden_layers": 4,
+        "pad_token_id": 0,
+        "rope_theta": 1000000.0,
+    },
+}
+
 
 def write_published(folder, name, **changes):
     """Random weights beside the config as it is spelled above, not as transformers would save it."""

@@ -181,7 +181,7 @@ def test_dynamic_rope_is_not_served_where_it_would_follow_the_batch(tmp_path):
 def test_a_preempted_sequence_goes_on_correctly(name, tmp_path):
     family, _, fields = SWEEP[name]
     folder = write_small(tmp_path, family, **fields)
-    block_bytes = 2**23 // serve(folder).plan.blocks
+    block_bytes = 2**23 // serve(folder).plan.capacity.blocks
     engine = serve(folder, max_model_len=64, kv_cache_memory=7 * block_bytes)
     runs = run(engine, [random_ids(14, seed) for seed in range(3)], replace(EVERYTHING, max_tokens=24))
     assert engine.stats().preemptions > 0

@@ -18,7 +18,8 @@ from tests.engine.models.driving import (
 )
 from tests.engine.models.published import PUBLISHED, write_published
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.models.tuned.families import FAMILIES, read_architecture
+from trueodds.engine.models.tuned.architecture import read_architecture
+from trueodds.engine.models.tuned.families import FAMILIES
 
 
 def assert_served(folder, path, tolerance=1e-4, **options):
@@ -29,7 +30,8 @@ def assert_served(folder, path, tolerance=1e-4, **options):
 
 
 def test_every_tuned_family_has_a_published_config():
-    assert {fields["model_type"] for fields in PUBLISHED.values()} == set(FAMILIES)
+    parts = [part for fields in PUBLISHED.values() for part in (fields, fields.get("text_config", fields))]
+    assert {part["model_type"] for part in parts} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -54,6 +56,17 @@ def test_a_family_matches_transformers_and_keeps_its_bits(name, tmp_path):
         ("Llama-2-7b", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("Llama-2-7b", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("gemma-2-2b", {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
+        ("Qwen3-0.6B", {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}),
+        (
+            "Qwen3-30B-A3B",
+            {"norm_topk_prob": False, "mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20},
+        ),
+        (
+            "Qwen3.5-27B, text",
+            {"attention_bias": True, "layer_types": ["full_attention", "linear_attention"], "num_hidden_layers": 2},
+        ),
+        ("LFM2-1.2B", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+        ("granite-4.0-350m", {"num_local_experts": 3, "num_experts_per_tok": 2, "position_embedding_type": "nope"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "n_inner": 50}),
     ],
 )
@@ -66,7 +79,6 @@ def test_a_field_that_the_decoder_implements_is_obeyed(name, changes, tmp_path):
     [
         ("Llama-2-7b", {"hidden_act": "relu2"}, "relu2"),
         ("gpt2", {"activation_function": "gelu"}, "'gelu'"),
-        ("Qwen3-0.6B", {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
         ("gemma-3-1b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
     ],
 )
@@ -82,7 +94,7 @@ def test_a_field_that_a_later_transformers_adds_is_not_overlooked():
         __module__ = LlamaConfig.__module__
         residual_scale: float = 1.0
 
-    assert read_architecture(Later()).heads == 32
+    assert read_architecture(Later()).hidden_size == 4096
     with pytest.raises(Unsupported, match="residual_scale"):
         read_architecture(Later(residual_scale=0.5))
 

@@ -1,6 +1,8 @@
 """A model and a sampler whose every result is a hash of the tokens read back through the block table."""
 
 import zlib
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,19 +10,23 @@ import torch
 from trueodds.engine.backend import Backend
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import MemoryPlan
+from trueodds.engine.models.protocol import Capacity, Pools
 from trueodds.engine.request import Request
 from trueodds.engine.runner import Runner
+from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.policy import Policy
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.engine.scheduling.snapshots import Snapshots
 from trueodds.engine.scheduling.speculation import Drafter
+from trueodds.engine.scheduling.windows import Windows
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.sampling.results import Sample, TokenLogprobs
 from trueodds.sampling.steering import Steering
 
 # So few tokens that prefixes meet and drafts come true.
-VOCAB, EOS, MAX_LEN = 4, 3, 70
+VOCAB, EOS, MAX_LEN, WINDOW = 4, 3, 70, 10
 
 
 def digest(tokens):
@@ -37,29 +43,69 @@ def odds(state, token, alternatives):
     return TokenLogprobs(token, -float(state + token), ids, ids.astype(np.float32))
 
 
-class FakeModel:
-    vocab_size, hidden_size = VOCAB, 1
-
-    def __init__(self):
-        self.logit_rows = 0
-
-    def allocate(self, blocks, max_tokens, block_table):
-        self.kv, self.max_tokens = np.full((blocks, BLOCK_SIZE), -1), max_tokens
-        return self
+class FakePool:
+    def __init__(self, blocks):
+        self.kv = np.full((blocks, BLOCK_SIZE), -1)
 
     def copy_blocks(self, pairs):
         sources, targets = map(list, zip(*pairs, strict=True))
         assert not set(sources) & set(targets) and len(set(targets)) == len(targets)
         self.kv[targets] = self.kv[sources]
 
+
+class FakeModel:
+    """Its pages and states hold hashes of the tokens so far, and each that it reads must be the right one."""
+
+    vocab_size, hidden_size = VOCAB, 1
+
+    def __init__(self):
+        self.logit_rows = 0
+
+    def allocate(self, capacity, max_tokens, block_table, page_table):
+        pools, self.max_tokens, self.page_table = Pools(*map(FakePool, capacity[:2])), max_tokens, page_table.numpy()
+        self.kv, self.pages, self.states = pools.blocks.kv, pools.pages.kv, np.full(capacity.states, -1)
+        return pools
+
     def forward(self, batch):
         table, positions = batch.tokens.block_table.numpy(), batch.tokens.positions.numpy()
         blocks = table[batch.tokens.rows.numpy(), positions // BLOCK_SIZE]
         assert len(positions) <= self.max_tokens and blocks.all()
         self.kv[blocks, positions % BLOCK_SIZE] = batch.token_ids.numpy()
+        texts = {row: self.kv[table[row]].ravel().tolist() for row, _, _ in batch.tokens.host}
+        if len(self.pages):
+            self._use_windows(batch.tokens.host, texts)
+        if len(self.states):
+            self._use_states(batch, texts)
         wanted = zip(batch.outputs.rows.tolist(), batch.outputs.positions.tolist(), strict=True)
-        states = [digest(self.kv[table[row]].ravel()[: position + 1].tolist()) for row, position in wanted]
+        states = [digest(texts[row][: position + 1]) for row, position in wanted]
         return torch.tensor(states, dtype=torch.float32).view(-1, 1)
+
+    def _use_windows(self, spans, texts):
+        def entries(row, start, stop):
+            places = np.arange(max(0, start), stop)
+            return (self.page_table[row, places // BLOCK_SIZE], places % BLOCK_SIZE), [
+                digest(texts[row][: at + 1]) for at in places
+            ]
+
+        for row, start, length in spans:
+            places, values = entries(row, start, start + length)
+            assert places[0].all()
+            self.pages[places] = values
+        for row, start, length in spans:
+            places, values = entries(row, start + 1 - WINDOW, start + length)
+            assert self.pages[places].tolist() == values
+
+    def _use_states(self, batch, texts):
+        users, written = Counter(), []
+        for (row, start, length), first in zip(batch.tokens.host, batch.tokens.starts.tolist(), strict=False):
+            load, saves = int(batch.loads[first]), batch.saves[first : first + length].tolist()
+            assert self.states[load] == digest(texts[row][:start]) if start else load == 0
+            users.update({load, *saves})
+            for end, slot in enumerate(saves, start + 1):
+                if slot:
+                    self.states[slot] = digest(texts[row][:end])
+                    written.append(slot)
+        assert len(set(written)) == len(written) and all(users[slot] == 1 for slot in written)
 
     def logits(self, hidden):
         self.logit_rows += len(hidden)
@@ -101,14 +147,33 @@ class Contrary(Policy):
 class Rig:
     """The real scheduler, runner and loop around the fakes."""
 
-    def __init__(self, *, blocks=64, rows=8, budget=64, overlap=False, speculate=False, share=True, policy=Policy):
-        drafter = Drafter(balance=30) if speculate else None
+    def __init__(
+        self,
+        *,
+        blocks=64,
+        rows=8,
+        budget=64,
+        overlap=False,
+        speculate=False,
+        share=True,
+        policy=Policy,
+        pages=0,
+        states=0,
+    ):
+        drafter, capacity = Drafter(30, lambda rows: 1) if speculate else None, Capacity(blocks, pages, states)
+        carry = partial(Windows, pages, WINDOW) if pages else partial(Snapshots, states) if states else Carry
         self.scheduler = Scheduler(
-            policy(), blocks=blocks, rows=rows, token_budget=budget, share_prefixes=share, drafter=drafter
+            policy(),
+            blocks=blocks,
+            rows=rows,
+            token_budget=budget,
+            share_prefixes=share,
+            drafter=drafter,
+            make_carry=carry,
         )
         self.model = FakeModel()
         backend = Backend(ReferenceKernels(torch.device("cpu")), FakeSampler)
-        self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, blocks, speculate, ()), None)
+        self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, capacity, speculate, ()), None)
         self.loop = StepLoop(self.scheduler, self.runner, overlap=overlap)
         self.events = {}
 

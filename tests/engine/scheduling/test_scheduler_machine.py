@@ -3,12 +3,15 @@
 import os
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.scheduling.fakes import MAX_LEN, Contrary, Rig, digest, expected_output, odds
+from tests.engine.scheduling.fakes import MAX_LEN, WINDOW, Contrary, Rig, digest, expected_output, odds
 from trueodds.engine import SamplingParams
+from trueodds.engine.scheduling import snapshots
+from trueodds.engine.scheduling.windows import pages_for
 
 ROWS = 4
 # Runs, not single tokens, so that prompts are long and part in the middle of blocks.
@@ -16,15 +19,18 @@ RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 2, 7, 15, 16, 3
 
 
 class Scheduling(RuleBasedStateMachine):
-    rig = None
+    rig = carried = None
 
     @initialize(
         blocks=st.sampled_from([7, 8, 11, 40]),
         budget=st.sampled_from([ROWS, 9, 33, 200]),
         mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}, {"policy": Contrary}]),
+        spare=st.sampled_from([2, 2, 4, 30]),
     )
-    def start(self, blocks, budget, mode):
-        self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, **mode), set()
+    def start(self, blocks, budget, mode, spare):
+        least = {"pages": min(blocks - 2, pages_for(WINDOW, budget)), "states": ROWS}
+        self.slots = {self.carried: least[self.carried] + spare} if self.carried else {}
+        self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, **mode, **self.slots), set()
 
     @rule(
         runs=RUNS,
@@ -72,6 +78,9 @@ class Scheduling(RuleBasedStateMachine):
         held = Counter(block for sequence in scheduler.running for block in sequence.block_table.blocks)
         assert all(block.ref_count == count for block, count in held.items())
         assert len({block.id for block in held}) == len(held) == scheduler.stats().blocks_held
+        slots = Counter(slot for sequence in scheduler.running for slot in sequence.block_table.held.values())
+        assert all(slot.ref_count == count for slot, count in slots.items())
+        assert len({slot.id for slot in slots}) + scheduler.carry.pool.available == self.slots.get(self.carried, 1) - 1
 
     def teardown(self):
         if self.rig is None:
@@ -91,8 +100,21 @@ class Scheduling(RuleBasedStateMachine):
                 assert [(entry.logprob, len(entry.top_ids)) for entry in events[0].prompt_logprobs] == wanted
 
 
-TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(
+class WithWindows(Scheduling):
+    carried = "pages"
+
+
+class WithStates(Scheduling):
+    carried = "states"
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots(monkeypatch):
+    monkeypatch.setattr(snapshots, "SNAPSHOT_INTERVAL", 16)
+
+
+TestScheduling, TestWithWindows, TestWithStates = Scheduling.TestCase, WithWindows.TestCase, WithStates.TestCase
+TestScheduling.settings = TestWithWindows.settings = TestWithStates.settings = settings(
     max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", 120)),
     stateful_step_count=25,
     derandomize=True,

@@ -1,0 +1,113 @@
+"""Builds a layer's mixer from its tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trueodds.engine.models.tuned.mixers import GatedDeltaNet, Mixer, SelfAttention, ShortConvolution
+from trueodds.engine.models.tuned.packing.parts import Parts
+from trueodds.engine.models.tuned.shapes import AttentionShape, ConvolutionShape, DeltaShape, Rope
+from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Matrix, Norm, Pool, Weight
+
+
+def pack_mixer(parts: Parts[Weight, Pool], index: int, rotary: Mapping[Rope, Tensor]) -> Mixer[Weight]:
+    shape = parts.architecture.layers[index].mixer
+    if isinstance(shape, DeltaShape):
+        return _gated_delta_net(parts, shape)
+    if isinstance(shape, ConvolutionShape):
+        return _short_convolution(parts, shape)
+    return _self_attention(parts, shape, index, rotary[shape.rope] if shape.rope else None)
+
+
+def _self_attention(
+    parts: Parts[Weight, Pool], shape: AttentionShape, index: int, rotary: Tensor | None
+) -> SelfAttention[Weight]:
+    architecture, head_dim, shares = parts.architecture, shape.head_dim, shape.kv_source is not None
+    family, names = architecture.family, architecture.family.names
+    q_norm, k_norm = names.qk_norms
+    queries, keys = shape.heads * head_dim, shape.kv_heads * head_dim
+    stored, widths = names.qkv, [queries * (1 + family.gated_attention), keys, keys]
+    if shares:
+        unused = [f"{parts.prefix}{name}.{part}" for name in (*stored[1:], k_norm) for part in ("weight", "bias")]
+        parts.tensors.skip(*unused)
+        stored, widths, k_norm = stored[:1], widths[:1], None
+    elif shape.values_are_keys:
+        stored = *stored[:2], stored[1]
+    qkv, gate = parts.matrix("qkv", stored, widths, architecture.hidden_size), None
+    if family.gated_attention:
+        qkv, gates = _part_from_gates(qkv, shape)
+        gate = parts.pack(gates, "sigmoid")
+    unscaled = Norm(torch.ones(head_dim, device=parts.kernels.device), architecture.norm_eps)
+    attention = Attention(
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=head_dim,
+        scale=shape.scale,
+        window=shape.window,
+        soft_cap=shape.soft_cap,
+        q_norm=parts.norm(q_norm, head_dim) if q_norm else None,
+        k_norm=parts.norm(k_norm, head_dim) if k_norm else None,
+        rotary=rotary,
+        v_norm=unscaled if family.value_norm and not shares else None,
+        sinks=parts.floats(names.sinks, shape.heads) if names.sinks else None,
+        shares_kv=shares,
+    )
+    return SelfAttention(
+        norm=parts.norm(names.mixer_norm),
+        qkv=parts.pack(qkv),
+        attention=attention,
+        kv_layer=index if shape.kv_source is None else shape.kv_source,
+        gate=gate,
+        output=parts.output("attention_out", names.attention_out, queries),
+        residual=parts.residual(names.after_mixer_norm),
+    )
+
+
+def _part_from_gates(qkv: Matrix, shape: AttentionShape) -> tuple[Matrix, Matrix]:
+    by_head, end = replace(qkv, parts=[*qkv.parts[0].split(shape.head_dim), *qkv.parts[1:]]), 2 * shape.heads
+    return _select(by_head, [*range(0, end, 2), end, end + 1]), _select(by_head, range(1, end, 2))
+
+
+def _select(matrix: Matrix, chosen: Sequence[int]) -> Matrix:
+    """Those of its parts, with their biases."""
+    parts = [matrix.parts[at] for at in chosen]
+    if matrix.bias is None:
+        return replace(matrix, parts=parts)
+    biases = matrix.bias.split([len(part) for part in matrix.parts])
+    return replace(matrix, parts=parts, bias=torch.cat([biases[at] for at in chosen]))
+
+
+def _gated_delta_net(parts: Parts[Weight, Pool], shape: DeltaShape) -> GatedDeltaNet[Weight]:
+    architecture, heads, values = parts.architecture, shape.value_heads, shape.value_heads * shape.value_dim
+    hidden, gates = architecture.hidden_size, [f"linear_attn.in_proj_{name}" for name in "zba"]
+    rates, biases = (parts.floats(f"linear_attn.{name}", heads) for name in ("A_log", "dt_bias"))
+    norm = Norm(parts.floats("linear_attn.norm.weight", shape.value_dim), architecture.norm_eps)  # With no offset.
+    return GatedDeltaNet(
+        norm=parts.norm(architecture.family.names.mixer_norm),
+        qkv=parts.pack(parts.matrix(None, ["linear_attn.in_proj_qkv"], [shape.channels], hidden)),
+        gates=parts.pack(parts.matrix(None, gates, [values, heads, heads], hidden)),
+        convolution=Convolution(_taps(parts, "linear_attn.conv1d", shape), silu=True),
+        rule=DeltaRule(shape.key_heads, heads, shape.key_dim, shape.value_dim, rates, biases, norm),
+        output=parts.output(None, "linear_attn.out_proj", values),
+        residual=parts.residual(None),
+    )
+
+
+def _short_convolution(parts: Parts[Weight, Pool], shape: ConvolutionShape) -> ShortConvolution[Weight]:
+    channels = shape.channels
+    projection = parts.matrix("convolution", ["conv.in_proj"], [channels] * 3, channels)
+    bias = None if projection.bias is None else parts.floats("conv.conv.bias", channels)
+    return ShortConvolution(
+        norm=parts.norm(parts.architecture.family.names.mixer_norm),
+        gated_input=parts.pack(_select(projection, [0, 2]), gated=True),
+        convolution=Convolution(_taps(parts, "conv.conv", shape), bias),
+        gate=parts.pack(_select(projection, [1])),
+        output=parts.output("convolution", "conv.out_proj", channels),
+        residual=parts.residual(None),
+    )
+
+
+def _taps(parts: Parts[Weight, Pool], name: str, shape: DeltaShape | ConvolutionShape) -> Tensor:
+    return parts.floats(f"{name}.weight", shape.channels, 1, shape.taps)[:, 0].T.contiguous()

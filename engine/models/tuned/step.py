@@ -1,0 +1,60 @@
+"""What the layers of one forward pass share. They make kernel calls and nothing else, so a pass can be recorded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from torch import Tensor
+
+from trueodds.ops.batch import Batch, Spans
+from trueodds.ops.protocol import Convolution, DeltaRule, Kernels, Norm, Pool, Weight
+
+
+@dataclass(frozen=True)
+class KVPlace(Generic[Pool]):
+    pool: Pool
+    index: int  # Among the pool's layers.
+    block_table: Tensor
+
+
+@dataclass(frozen=True)
+class Cache(Generic[Pool]):
+    kv: Mapping[int, KVPlace[Pool]]  # By the layer that stores it.
+    states: Mapping[Convolution | DeltaRule, Tensor]
+
+
+@dataclass
+class Step(Generic[Weight, Pool]):
+    kernels: Kernels[Weight, Pool]
+    batch: Batch
+    cache: Cache[Pool]
+    narrowed: bool = False  # Once all is stored that later tokens need, only those whose logits are wanted go on.
+
+    def spans(self, place: KVPlace[Pool]) -> Spans:
+        return replace(self.batch.outputs if self.narrowed else self.batch.tokens, block_table=place.block_table)
+
+    def narrow(self, x: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+        self.narrowed = True
+        return self.going_on(x), self.going_on(inner)
+
+    def going_on(self, rows: Tensor) -> Tensor:
+        """Of rows for all of the batch's tokens."""
+        return self.kernels.take(rows, self.batch.output_index) if self.narrowed else rows
+
+
+@dataclass(frozen=True)
+class Residual:
+    """How a block's result joins the residual stream. Some families norm it first, and some scale it."""
+
+    norm: Norm | None = None
+    scale: float = 1.0
+
+    def add(self, kernels: Kernels[Weight, Pool], x: Tensor, result: Tensor) -> Tensor:
+        if self.norm is None:
+            return kernels.multiply(result, self.scale, residual=x)
+        return kernels.norm(result, self.norm, residual=x)
+
+    def add_projected(self, kernels: Kernels[Weight, Pool], x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
+        if self.norm is None and self.scale == 1:
+            return kernels.linear(inner, weight, residual=x)
+        return self.add(kernels, x, kernels.linear(inner, weight))

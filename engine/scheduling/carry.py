@@ -1,0 +1,59 @@
+"""What a sequence carries from one position to the next, besides its blocks: a window's KV, or a recurrent state.
+
+The prefix cache keeps these for only some of its positions. A sequence goes back to the nearest of them, and computes
+the tokens from there again, which gives the bits that they had.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from trueodds.engine.scheduling.prefix_cache import BlockTable
+from trueodds.engine.scheduling.slots import SlotPool
+from trueodds.ops.paging import StateSlots
+
+
+class Placement(NamedTuple):
+    """Where a chunk's carry is on the device."""
+
+    new_pages: Mapping[int, int] = {}  # Changes to its row's table of pages, by block index.
+    states: StateSlots | None = None
+
+
+_NOWHERE = Placement()
+
+
+class Carry:
+    """For a model whose blocks hold everything; and the base of the other two. A table's `held` slots are of `pool`."""
+
+    def __init__(self, slots: int = 0) -> None:
+        self.pool = SlotPool(slots)
+
+    def admits(self, blocks_lacking: Iterable[int]) -> bool:
+        """Whether there is room for sequences that have so many blocks yet to compute."""
+        return True
+
+    def rewind(self, table: BlockTable, start: int) -> int | None:
+        """The nearest position up to `start` from which it can go on, which it then holds. None if not in this step."""
+        return start
+
+    def fits(self, table: BlockTable, positions: range, drafts: int) -> bool:
+        """After `rewind`: whether there is room for `positions`, and for so many drafted tokens after them."""
+        return True
+
+    def advance(self, table: BlockTable, positions: range, drafts: int, landmarks: Collection[int]) -> Placement:
+        """Once the table has the blocks. Others are likely to want to go on from the `landmarks`."""
+        return _NOWHERE
+
+    def commit(self, table: BlockTable) -> None:
+        """Once the table has its sampled tokens, and has lost its rejected drafts."""
+
+    def release(self, table: BlockTable) -> None:
+        """Before the table gives up its blocks."""
+        for slot in table.held.values():
+            self.pool.unref(slot)
+        table.held = {}
+
+    def end_step(self) -> list[tuple[int, int]]:
+        """Returns the step's copies of pages, as (source, target)."""
+        self.pool.end_step()
+        return []
