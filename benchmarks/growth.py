@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import contenders
 from benchmarks.contenders import Server
-from benchmarks.limits import KV_BYTES, measure_machine, median_machine
+from benchmarks.limits import SMOLLM2_135M, measure_machine, median_machine
 from benchmarks.report import figure, table
 from benchmarks.workloads import BATCH, PREFILL
 
@@ -32,7 +32,7 @@ def growth(rounds: int) -> str:
                 base.append(small.rate(server.client))
         machine = median_machine(machines)
         shares = median(base) / small.limit(machine), rate / large.limit(machine)
-        kv = large.streams * (large.prompt + large.new) * KV_BYTES
+        kv = large.streams * (large.prompt + large.new) * SMOLLM2_135M.kv_bytes
         change = f"{shares[1] / shares[0] - 1:+.0%}"
         rows.append([title, figure(rate), *(f"{share:.0%}" for share in shares), change, *_megabytes(grown, kv)])
     head = ["", "Tokens/s", "Share at the small size", "Share", "Change", "Memory added, MB", "Its KV, MB"]

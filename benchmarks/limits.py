@@ -23,8 +23,6 @@ from trueodds.ops.cpu.simd import load, prefetch, reduce_sum, splat
 from trueodds.ops.cpu.target import LANES
 from trueodds.ops.protocol import Arithmetic
 
-# SmolLM2-135M: parameters in the layers and in the head, FLOPs for one query and one key, fp32 KV bytes for one token.
-BODY, HEAD, PAIR_FLOPS, KV_BYTES = 106.2e6, 28.3e6, 4 * 576 * 30, 2 * 192 * 30 * 4
 LAYOUTS: dict[Arithmetic, Format] = {
     "fp32": choose_format(torch.bfloat16, "fp32"),
     "bf16": choose_format(torch.bfloat16, "bf16"),
@@ -34,22 +32,45 @@ _CHAINS, _ROUNDS = 12, 10_000_000
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """What a model's limits depend on. Each is over all its layers."""
+
+    body: float  # Parameters that every token passes through.
+    head: float  # Parameters that only a token with logits needs.
+    pair_flops: int  # For one query and one key.
+    kv_bytes: int  # For one token, in fp32.
+    recurrent_flops: int = 0  # For one token.
+    state_bytes: int = 0  # Of one sequence's recurrent state.
+
+
+SMOLLM2_135M = Sizes(body=106.2e6, head=28.3e6, pair_flops=4 * 576 * 30, kv_bytes=2 * 192 * 30 * 4)
+
+
+@dataclass(frozen=True)
 class Machine:
     read_gbps: float
     gops: dict[Arithmetic, float]  # The peak of the instructions that each setting multiplies with.
-    arithmetic: Arithmetic = "fp32"  # Whose limits it gives.
+    # Whose limits it gives.
+    arithmetic: Arithmetic = "fp32"
+    model: Sizes = SMOLLM2_135M
 
-    def step_seconds(self, tokens: int, logits: int, pairs: float, cached: int = 0) -> float:
-        """The longer of a step's arithmetic and its reading: the weights once, and its KV. Attention is in fp32."""
-        layout, kv_bytes = LAYOUTS[self.arithmetic], KV_BYTES / (1 if self.arithmetic == "fp32" else 2)
-        products = 2 * (BODY * tokens + HEAD * logits) / self.gops[self.arithmetic]
-        read = (BODY + HEAD) * layout.chunk_bytes / (layout.chunk * PANEL) + kv_bytes * cached
-        return max(products + PAIR_FLOPS * pairs / self.gops["fp32"], read / self.read_gbps) / 1e9
+    def step_seconds(self, tokens: int, logits: int, pairs: float, cached: int = 0, states: int = 0) -> float:
+        """The longer of a step's arithmetic and its reading: the weights once, its KV and its recurrent states.
+
+        Attention and recurrences are in fp32.
+        """
+        model, layout = self.model, LAYOUTS[self.arithmetic]
+        kv_bytes = model.kv_bytes / (1 if self.arithmetic == "fp32" else 2)
+        products = 2 * (model.body * tokens + model.head * logits) / self.gops[self.arithmetic]
+        mixing = (model.pair_flops * pairs + model.recurrent_flops * tokens) / self.gops["fp32"]
+        weights = (model.body + model.head) * layout.chunk_bytes / (layout.chunk * PANEL)
+        read = weights + kv_bytes * cached + model.state_bytes * states
+        return max(products + mixing, read / self.read_gbps) / 1e9
 
     def generation_seconds(self, streams: int, prompt: int, new: int) -> float:
         prefill = self.step_seconds(streams * prompt, streams, streams * prompt * (prompt + 1) / 2)
         contexts = (streams * length for length in range(prompt + 1, prompt + new))
-        return prefill + sum(self.step_seconds(streams, streams, context, context) for context in contexts)
+        return prefill + sum(self.step_seconds(streams, streams, context, context, streams) for context in contexts)
 
 
 def measure_machine() -> Machine:

@@ -18,7 +18,7 @@ from benchmarks.divergence import all_logprobs, mean_kl, text_ids
 from benchmarks.field import Entry, our_entries, peer_entries
 from benchmarks.limits import LAYOUTS, Machine, measure_machine, median_machine
 from benchmarks.report import Standings, figure, table
-from benchmarks.workloads import BATCH, LARGE_MODEL, LARGE_RACE, MODEL, RACE, SOLO, Decoding, Workload
+from benchmarks.workloads import BATCH, LARGE_MODEL, LARGE_RACE, MIXTURE, MODEL, RACE, SOLO, Decoding, Workload
 from trueodds.engine import Engine, EngineConfig
 from trueodds.engine.host import usable_cores
 
@@ -47,7 +47,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
     head = ["", "Start, s", "Memory, MB", "First token, ms", "p50, ms", "p99, ms"]
     head += [f"{title}, 16 streams" for title in head[3:]]
     parts = [
-        f"{_processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in GOP/s was {peaks}. "
+        f"{processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in GOP/s was {peaks}. "
         f"Medians of {rounds} rounds.",
         _throughput(entries, standings, _limits(entries, standings, machine)),
         table(head, ([name, *map(figure, row)] for name, row in latencies.items())),
@@ -56,16 +56,28 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
 
 
 def large_race(peers: bool) -> tuple[str, Standings]:
-    """One contender at a time, since together they would not fit in memory, and each workload once."""
+    """Each workload runs once."""
     entries = our_entries(LARGE_MODEL) + (peer_entries(LARGE_MODEL, every_setting=False) if peers else [])
-    results = _Results(LARGE_MODEL)
+    standings = _one_at_a_time(LARGE_MODEL, entries, rounds=1)
+    return f"{processor()}\n\n{_throughput(entries, standings, [])}", standings
+
+
+def mixture_race(rounds: int, peers: bool) -> str:
+    entries = our_entries(MIXTURE) + (peer_entries(MIXTURE, every_setting=True, mixture=True) if peers else [])
+    standings = _one_at_a_time(MIXTURE, entries, rounds)
+    return f"{processor()} Medians of {rounds} rounds.\n\n{_throughput(entries, standings, [])}"
+
+
+def _one_at_a_time(model: str, entries: Sequence[Entry], rounds: int) -> Standings:
+    """For contenders that would not fit in memory together."""
+    results = _Results(model)
     for entry in entries:
         with entry.start() as contender:
             results.compare(entry.name, contender)  # First, since it is also a warm-up.
-            for title, workload in LARGE_RACE.items():
-                results.time(entry.name, contender, title, workload)
-    standings = results.standings()
-    return f"{_processor()}\n\n{_throughput(entries, standings, [])}", standings
+            for _ in range(rounds):
+                for title, workload in LARGE_RACE.items():
+                    results.time(entry.name, contender, title, workload)
+    return results.standings()
 
 
 class _Results:
@@ -141,7 +153,7 @@ def _lead(rates: dict[str, float], ours: str, rivals: Sequence[str]) -> str:
     return f"{rates[ours] / max(theirs):.2f}×" if theirs else "–"
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

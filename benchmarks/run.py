@@ -4,10 +4,10 @@ import argparse
 from argparse import Namespace
 from collections.abc import Callable
 
-from benchmarks import large_model, report, scoring_memory
+from benchmarks import hybrid, large_model, report, scoring_memory
 from benchmarks.costs import costs
 from benchmarks.growth import growth
-from benchmarks.race import large_race, race
+from benchmarks.race import large_race, mixture_race, race
 from benchmarks.sampler import sampler_costs
 from benchmarks.speculation import speculation
 
@@ -26,6 +26,8 @@ def _charted(name: str, options: Namespace, text: str, standings: report.Standin
 SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "race": _race,
     "large-race": lambda options: _charted("large-race", options, *large_race(options.peers)),
+    "mixture-race": lambda options: mixture_race(options.rounds, options.peers),
+    "hybrid": lambda options: hybrid.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),
     "growth": lambda options: growth(options.rounds),

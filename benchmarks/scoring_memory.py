@@ -2,7 +2,7 @@
 
 from benchmarks import contenders
 from benchmarks.growth import with_peak_growth
-from benchmarks.limits import KV_BYTES
+from benchmarks.limits import SMOLLM2_135M
 from benchmarks.workloads import random_ids
 
 PROMPTS, TOKENS, ALTERNATIVES = 4, 8000, 5
@@ -20,7 +20,7 @@ def measure() -> str:
         scored, grown = with_peak_growth(server, score)
     if scored != PROMPTS * TOKENS:
         raise RuntimeError(f"The server scored {scored} of {PROMPTS * TOKENS} tokens.")
-    kv = scored * KV_BYTES
+    kv = scored * SMOLLM2_135M.kv_bytes
     return (
         f"{PROMPTS} prompts of {TOKENS:,} tokens, scored at once with {ALTERNATIVES} alternatives, add "
         f"{grown / 1e6:,.0f} MB at the peak: {kv / 1e6:,.0f} MB of KV and {(grown - kv) / 1e6:,.0f} MB beyond it."

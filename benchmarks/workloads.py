@@ -9,6 +9,7 @@ from benchmarks.limits import Machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def random_ids(count: int) -> list[int]:
@@ -90,7 +91,7 @@ class Decoding:
 
     def limit(self, machine: Machine) -> float:
         context = self.generation.prompt + self.generation.new // 2
-        return 1 / machine.step_seconds(1, 1, context, context)
+        return 1 / machine.step_seconds(1, 1, context, context, states=1)
 
 
 Workload = Generation | Scoring | Decoding
