@@ -11,7 +11,7 @@ class StateSlots(NamedTuple):
     """The recurrent state of one span of a step. A slot that it saves to is no other span's, to load or to save."""
 
     load: int  # The state before its first token.
-    saves: Mapping[int, int]  # By position: where the state after that token goes. One may be `load`.
+    saves: Mapping[int, int]  # By position: a slot of its own for the state after that token. One may be `load`.
 
 
 def blocks_for(tokens: int) -> int:

@@ -61,7 +61,7 @@ def write_model(folder, config, *, dtype=torch.float32, seed=0, **options):
     for parameter in [*model.parameters(), *scalars]:
         parameter.data = _random(parameter.shape, generator, parameter.data)
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # As initialised, most heads would forget at once, and hide a lost state.
+        if name.endswith("linear_attn.A_log"):  # Otherwise most heads would forget at once, and hide a lost state.
             parameter.data = torch.linspace(-5, 1, len(parameter))
     model.to(dtype).save_pretrained(folder, **options)
 

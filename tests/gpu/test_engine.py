@@ -35,7 +35,20 @@ from trueodds.sampling.results import Sample
 
 # Between them, these take every branch of the kernels.
 FAMILIES = sized(
-    ["Llama-3.2-1B", "Qwen2 with its window on", "Qwen3-0.6B", "Phi-4-mini", "gemma-2-2b", "gpt2"], PUBLISHED
+    [
+        "Llama-3.2-1B",
+        "Qwen2 with its window on",
+        "Qwen3-0.6B",
+        "Phi-4-mini",
+        "gemma-2-2b",
+        "gpt2",
+        "Qwen3.5-35B-A3B, text",
+        "gemma-4-26B-A4B",
+        "gemma-4-E2B, text",
+        "gpt-oss-20b",
+        "LFM2-1.2B",
+    ],
+    PUBLISHED,
 )
 LOADED = SamplingParams(
     seed=7,

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from tests.tiny import model_class
 from trueodds.engine import ALL_LOGPROBS, Engine, EngineConfig, LogprobsMode, SamplingParams
+from trueodds.engine.cache_needs import CacheNeeds
 
 CONTEXT = 96
 WINDOW = 24  # For windows, chunks and rope switches: past the start-up probe's reach, and inside the prompts'.
@@ -40,6 +41,12 @@ def serve(folder, backend=None, **options):
     """By default with steps so small that prompts are cut, and share their steps with others' decoding."""
     small = {"max_model_len": CONTEXT, "max_num_seqs": 3, "max_num_batched_tokens": 19, "kv_cache_memory": 2**23}
     return Engine(EngineConfig(str(folder), **{"device": "cpu", "threads": 1} | small | options), backend=backend)
+
+
+def limit_capacity(monkeypatch, **sizes):
+    """For the engines that start from now on."""
+    divide = CacheNeeds.divide
+    monkeypatch.setattr(CacheNeeds, "divide", lambda *args, **options: divide(*args, **options)._replace(**sizes))
 
 
 def run(engine, prompts=PROMPTS, params=EVERYTHING, cache_salt=""):

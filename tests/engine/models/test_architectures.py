@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from tests.engine.models.driving import (
     EVERYTHING,
     WINDOW,
+    limit_capacity,
     model_path,
     plan_line,
     random_ids,
@@ -67,10 +68,8 @@ LONGROPE = {
 }
 LLAMA4 = {"no_rope_layers": [1, 0], "floor_scale": WINDOW, "attn_scale": 1.0}
 
-# name: (model_type, path, config fields)
+# name: (model_type, path, config fields). A tuned family is here with a field that the tuned decoder lacks.
 SWEEP = {
-    "Mixtral": ("mixtral", "general", {}),
-    "Qwen3-MoE": ("qwen3_moe", "general", {}),
     "OLMoE": ("olmoe", "general", {}),
     "GLM-4.5": ("glm4_moe", "general", {}),
     "DeepSeek-V3, values narrower than keys": ("deepseek_v3", "general", LATENT),
@@ -86,9 +85,14 @@ SWEEP = {
             "num_kv_shared_layers": 2,
             "global_head_dim": 32,
             "final_logit_softcapping": 3.0,
+            "hidden_activation": "relu",
         },
     ),
-    "Granite, divided logits": ("granite", "general", {"logits_scaling": 8.0, "attention_multiplier": 0.2}),
+    "Granite, divided logits": (
+        "granite",
+        "general",
+        {"logits_scaling": 8.0, "attention_multiplier": 0.2, "hidden_act": "relu"},
+    ),
     "Cohere 2, scaled logits": ("cohere2", "general", {"layer_types": ALTERNATING}),
     "OLMo 2": ("olmo2", "general", {}),
     "Phi-2, biased head": ("phi", "general", {}),
@@ -117,13 +121,21 @@ SWEEP = {
     ),
     "Llama 4, chunked attention": ("llama4_text", "unbatched", LLAMA4 | {"attn_temperature_tuning": False}),
     "Llama 4, tuned temperature": ("llama4_text", "unbatched", LLAMA4 | {"attention_chunk_size": 8192}),
-    "LFM2, convolutions": ("lfm2", "unbatched", {"layer_types": ["conv", "full_attention"]}),
-    "Qwen3.5, linear attention": ("qwen3_5_text", "unbatched", {"layer_types": ["linear_attention", "full_attention"]}),
+    "LFM2-MoE, convolutions": ("lfm2_moe", "unbatched", {"layer_types": ["conv", "full_attention"]}),
+    "Qwen3-Next, linear attention": (
+        "qwen3_next",
+        "unbatched",
+        {"layer_types": ["linear_attention", "full_attention"]},
+    ),
     "Falcon-H1, Mamba beside attention": ("falcon_h1", "unbatched", {}),
     "Bamba": ("bamba", "unbatched", {"attn_layer_indices": [1]}),
     "Mamba": ("mamba", "unbatched", {}),
     "BLOOM, ALiBi": ("bloom", "unbatched", {}),
-    "gpt-oss, attention sinks": ("gpt_oss", "unbatched", {}),
+    "gpt-oss, attention sinks": (
+        "gpt_oss",
+        "unbatched",
+        {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+    ),
     "GPT-1, no cache": ("openai-gpt", "unbatched", {}),
     # Either path may be right for these two: it depends on whether transformers has moved them to its interface.
     "GPT-Neo, window in its own buffer": (
@@ -177,15 +189,25 @@ def test_dynamic_rope_is_not_served_where_it_would_follow_the_batch(tmp_path):
         serve(write_small(tmp_path, family, **fields), max_model_len=97)
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "LFM2, convolutions"])
-def test_a_preempted_sequence_goes_on_correctly(name, tmp_path):
+@pytest.mark.parametrize("name", ["OLMoE", "LFM2-MoE, convolutions"])
+def test_a_preempted_sequence_goes_on_correctly(name, tmp_path, monkeypatch):
     family, _, fields = SWEEP[name]
     folder = write_small(tmp_path, family, **fields)
-    block_bytes = 2**23 // serve(folder).plan.capacity.blocks
-    engine = serve(folder, max_model_len=64, kv_cache_memory=7 * block_bytes)
+    limit_capacity(monkeypatch, blocks=7)
+    engine = serve(folder, max_model_len=64)
     runs = run(engine, [random_ids(14, seed) for seed in range(3)], replace(EVERYTHING, max_tokens=24))
     assert engine.stats().preemptions > 0
     assert worst_error(runs, transformers_model(folder)) < 1e-4
+
+
+def test_an_unbatched_model_runs_only_as_many_sequences_as_it_has_states_for(tmp_path):
+    folder = write_small(tmp_path, "mamba", state_size=512)
+    engine = serve(folder, max_num_seqs=None, max_num_batched_tokens=None)
+    state_bytes = 2 * 112 * 512 * 4  # Layers, channels, state_size and fp32.
+    assert 1 < engine.plan.max_num_seqs == engine.plan.capacity.states <= 2**23 // state_bytes
+    assert "for running sequences" in plan_line(engine, "Recurrent state")
+    with pytest.raises(StartupError, match=r"19 recurrent states.*max_num_seqs"):
+        serve(folder, max_num_seqs=19)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
 from tests.engine.models.driving import (
+    EVERYTHING,
     PROMPTS,
     edit_json,
+    limit_capacity,
     model_path,
     plan_line,
     run,
@@ -20,6 +22,7 @@ from tests.engine.models.published import PUBLISHED, write_published
 from trueodds.engine.checkpoint.failures import Unsupported
 from trueodds.engine.models.tuned.architecture import read_architecture
 from trueodds.engine.models.tuned.families import FAMILIES
+from trueodds.engine.scheduling.speculation import Drafter
 
 
 def assert_served(folder, path, tolerance=1e-4, **options):
@@ -34,19 +37,69 @@ def test_every_tuned_family_has_a_published_config():
     assert {part["model_type"] for part in parts} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_family_matches_transformers_and_keeps_its_bits(name, tmp_path):
-    folder = write_published(tmp_path, name)
-    engine = assert_served(folder, "tuned")
-    assert plan_line(engine, "Same bits") == "promised"
+def assert_same_bits_however_it_runs(folder, monkeypatch, **options):
+    # With two tokens to draw from, some drafts come true and some do not.
+    params = dataclasses.replace(EVERYTHING, max_tokens=20, allowed_token_ids=[7, 8], frequency_penalty=1.0)
+    roomy = serve(folder, threads=2, max_num_batched_tokens=128, speculation=False, **options)
+    assert plan_line(roomy, "Same bits") == "promised"
+    alone = [run(roomy, [prompt], params, cache_salt=str(index))[0] for index, prompt in enumerate(PROMPTS)]
+    crowded, cached = run(roomy, params=params), run(roomy, params=params)
 
-    crowded, cached = run(engine, cache_salt="fresh"), run(engine)
-    roomy = serve(folder, threads=2, max_num_batched_tokens=128, speculation=False)
-    alone = [run(roomy, [prompt], cache_salt=str(index))[0] for index, prompt in enumerate(PROMPTS)]
-    for first, *others in zip(alone, crowded, cached, strict=True):
+    limit_capacity(monkeypatch, blocks=9)
+    monkeypatch.setattr(Drafter, "_cost", lambda drafter, rows: 1)
+    tight = serve(folder, **options)
+    chunked, stats = run(tight, params=params), tight.stats()
+    assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.drafted_tokens
+    for first, *others in zip(alone, crowded, cached, chunked, strict=True):
         for other in others:
             assert other.ids == first.ids
             np.testing.assert_array_equal(other.logprobs, first.logprobs)
+    return alone
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_family_matches_transformers_and_keeps_its_bits(name, tmp_path, monkeypatch):
+    runs = assert_same_bits_however_it_runs(write_published(tmp_path, name), monkeypatch)
+    assert worst_error(runs, transformers_model(tmp_path)) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{"arithmetic": "bf16"}, {"arithmetic": "int8"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen3.5-35B-A3B, text",
+        *(
+            pytest.param(it, marks=pytest.mark.slow)
+            for it in ("gemma-4-26B-A4B", "gemma-4-E2B, text", "gpt-oss-20b", "LFM2-1.2B")
+        ),
+    ],
+)
+def test_narrow_weights_keep_the_bits_and_stay_near_the_odds(name, options, tmp_path, monkeypatch):
+    [own, *_] = assert_same_bits_however_it_runs(write_published(tmp_path, name), monkeypatch, **options)
+    with torch.no_grad():
+        exact = transformers_model(tmp_path)(input_ids=torch.tensor([own.ids[:-1]])).logits[0].log_softmax(-1)
+    divergence = (exact.exp() * (exact - torch.from_numpy(own.logprobs))).sum(-1)
+    assert 1e-8 < divergence.abs().median() < 0.02
+
+
+@pytest.mark.parametrize("name", ["Mixtral-8x7B", "Qwen3-30B-A3B", "granite-3.1-1b-a400m"])
+def test_experts_are_read_as_transformers_holds_them_too(name, tmp_path):
+    folder = write_published(tmp_path, name)
+    published = set(load_file(folder / "model.safetensors"))
+    transformers_model(folder).save_pretrained(tmp_path / "held", save_original_format=False)
+    assert set(load_file(tmp_path / "held/model.safetensors")) != published
+    assert_served(tmp_path / "held", "tuned")
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [("Qwen3.5-27B", "mtp.fc.weight"), ("gemma-4-E2B, text", "model.layers.4.self_attn.k_proj.weight")],
+)
+def test_tensors_that_the_published_files_carry_unused_do_no_harm(name, unused, tmp_path):
+    file = write_published(tmp_path, name) / "model.safetensors"
+    save_file(load_file(file) | {unused: torch.zeros(3, 3)}, tmp_path / "added")
+    (tmp_path / "added").replace(file)
+    assert model_path(serve(tmp_path)) == "tuned"
 
 
 @pytest.mark.parametrize(

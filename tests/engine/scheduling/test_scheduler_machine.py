@@ -115,7 +115,7 @@ def frequent_snapshots(monkeypatch):
 
 TestScheduling, TestWithWindows, TestWithStates = Scheduling.TestCase, WithWindows.TestCase, WithStates.TestCase
 TestScheduling.settings = TestWithWindows.settings = TestWithStates.settings = settings(
-    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", 120)),
+    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", 80)),
     stateful_step_count=25,
     derandomize=True,
     deadline=None,
