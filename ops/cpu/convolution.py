@@ -1,4 +1,4 @@
-"""A short causal convolution. A task takes some channels of one span, and slides a window down its tokens."""
+"""A short causal convolution. A task takes some channels of one span."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,22 @@ import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, address, decode
 from trueodds.ops.cpu.elementary import silu
-from trueodds.ops.cpu.jit import native
-from trueodds.ops.cpu.simd import at, fma, load, load_first, prefetch, splat, store, store_first
+from trueodds.ops.cpu.jit import inline, native
+from trueodds.ops.cpu.simd import Pointer, Vector, at, fma, load_first, prefetch, splat, store_first
 from trueodds.ops.cpu.states import States, count_spans
 from trueodds.ops.cpu.target import LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.paging import NO_SLOT
 
 CHANNELS = 256  # Of one task.
+_STRIP = 4 * LANES  # Four chains of multiply-adds hide each other's latency.
+_Strip = tuple[Vector, Vector, Vector, Vector]
 
 
 class ConvolveCall(NamedTuple):
     x: Floats
     out: Floats
-    windows: Floats  # [threads, taps, CHANNELS]
+    earlier: Floats  # [threads, taps, CHANNELS]
     weight: Floats
     bias: Floats
     taps: int
@@ -41,29 +43,68 @@ def run_convolve(arguments: int, tokens: int, team: int) -> int:
 def _convolve(task: int, thread: int, arguments: int, spans: int) -> None:
     call = decode(arguments, ConvolveCall)
     states, first, span, channels = call.states, task // spans * CHANNELS, task % spans, call.channels
-    width, window, last = (
-        min(CHANNELS, channels - first),
-        at(call.windows, thread * call.taps * CHANNELS),
-        call.taps - 1,
-    )
-    slot = states.loads[states.starts[span]]
-    for tap in range(last):
+    width, start, slot = min(CHANNELS, channels - first), states.starts[span], states.loads[states.starts[span]]
+    earlier, past = at(call.earlier, thread * call.taps * CHANNELS), call.taps - 1
+    for tap in range(past):  # A copy, since the span may save over it.
         saved = at(states.data, slot * states.floats + tap * channels + first)
-        for column in range(0, width, LANES):
-            left = 0 if slot == NO_SLOT else width - column
-            store(window, (tap + 1) * CHANNELS + column, load_first(saved, column, left, 0.0))
-    for token in range(states.starts[span], states.starts[span + 1]):
-        for column in range(0, width, LANES):
-            left, own = width - column, token * channels + first + column
-            prefetch(call.x, own + 2 * channels)
-            total = load_first(call.bias, first + column, left, 0.0) if address(call.bias) else splat(np.float32(0))
-            for tap in range(call.taps):
-                seen = load(window, (tap + 1) * CHANNELS + column) if tap < last else load_first(call.x, own, left, 0.0)
-                store(window, tap * CHANNELS + column, seen)
-                total = fma(seen, load_first(call.weight, tap * channels + first + column, left, 0.0), total)
-            store_first(call.out, own, left, silu(total) if call.silu else total)
+        _copy(saved, 0 if slot == NO_SLOT else width, at(earlier, tap * CHANNELS), width)
+    for token in range(start, states.starts[span + 1]):
+        for column in range(0, width, _STRIP):
+            if column + _STRIP <= width:  # With a constant width, the masks are compiled away.
+                _convolve_strip(call, token, start, first + column, _STRIP, at(earlier, column))
+            else:
+                _convolve_strip(call, token, start, first + column, width - column, at(earlier, column))
         if states.saves[token] != NO_SLOT:
-            for tap in range(last):
+            for tap in range(past):
                 saved = at(states.data, states.saves[token] * states.floats + tap * channels + first)
-                for column in range(0, width, LANES):
-                    store_first(saved, column, width - column, load(window, (tap + 1) * CHANNELS + column))
+                _copy(_input(call, token + 1 - past + tap, start, first, earlier), width, saved, width)
+
+
+@inline
+def _input(call: ConvolveCall, token: int, start: int, channel: int, earlier: Pointer) -> Pointer:
+    """Before the span's `start`, it is from the loaded state."""
+    if token < start:
+        return at(earlier, (token - start + call.taps - 1) * CHANNELS)
+    return at(call.x, token * call.channels + channel)
+
+
+@inline
+def _convolve_strip(call: ConvolveCall, token: int, start: int, channel: int, width: int, earlier: Pointer) -> None:
+    for line in range(0, _STRIP, 16):
+        prefetch(call.x, (token + 2) * call.channels + channel + line)
+        prefetch(call.out, (token + 2) * call.channels + channel + line)
+    a = b = c = d = splat(np.float32(0))
+    if address(call.bias):
+        a, b, c, d = _load(at(call.bias, channel), width)
+    for tap in range(call.taps):
+        x = _load(_input(call, token + 1 - call.taps + tap, start, channel, earlier), width)
+        weight = _load(at(call.weight, tap * call.channels + channel), width)
+        a, b, c, d = fma(x[0], weight[0], a), fma(x[1], weight[1], b), fma(x[2], weight[2], c), fma(x[3], weight[3], d)
+    if call.silu:
+        a, b, c, d = silu(a), silu(b), silu(c), silu(d)
+    _store(at(call.out, token * call.channels + channel), width, (a, b, c, d))
+
+
+@inline
+def _copy(source: Pointer, count: int, target: Pointer, width: int) -> None:
+    """With zeros after the first `count`."""
+    for column in range(0, width, LANES):
+        store_first(target, column, width - column, load_first(source, column, count - column, 0.0))
+
+
+@inline
+def _load(row: Pointer, width: int) -> _Strip:
+    return (
+        load_first(row, 0, width, 0.0),
+        load_first(row, LANES, width - LANES, 0.0),
+        load_first(row, 2 * LANES, width - 2 * LANES, 0.0),
+        load_first(row, 3 * LANES, width - 3 * LANES, 0.0),
+    )
+
+
+@inline
+def _store(row: Pointer, width: int, strip: _Strip) -> None:
+    store_first(row, 0, width, strip[0])
+    store_first(row, LANES, width - LANES, strip[1])
+    store_first(row, 2 * LANES, width - 2 * LANES, strip[2])
+    store_first(row, 3 * LANES, width - 3 * LANES, strip[3])

@@ -74,6 +74,12 @@ def forget_memory(builder: Any) -> None:
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
+def disguised(builder: Any, pointer: Any) -> Any:
+    """The same pointer, but LLVM cannot tell, and so does not merge a read through it with one through the other."""
+    llvm.initialize_native_asmparser()
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
 def offset(builder: Any, pointer: Any, *terms: Any) -> Any:
     """A byte pointer to `pointer`, or an integer address, plus `terms`: each an integer or a pair to multiply."""
     cast = builder.inttoptr if isinstance(pointer.type, ir.IntType) else builder.bitcast

@@ -14,7 +14,7 @@ from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cpu import calls
 from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
 from trueodds.ops.cpu.convolution import CHANNELS, ConvolveCall, run_convolve
-from trueodds.ops.cpu.delta_rule import STRIP, DeltaCall, run_delta
+from trueodds.ops.cpu.delta_rule import DeltaCall, run_delta
 from trueodds.ops.cpu.experts import ExpertsCall, Routes, run_experts, wave_rows
 from trueodds.ops.cpu.formats import PANEL, choose_format
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
@@ -156,12 +156,12 @@ class CpuKernels:
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape
         tokens, _ = _shape(x, channels, len(batch.saves))
-        out, windows = self._empty(tokens, channels), self._empty(self.workers.count * taps, CHANNELS)
+        out, earlier = self._empty(tokens, channels), self._empty(self.workers.count * taps, CHANNELS)
         rule = convolution.weight, convolution.bias, taps, channels, convolution.silu
         self._call(
             run_convolve,
             tokens,
-            ConvolveCall(x, out, windows, *rule, state_fields(states, convolution.state_floats, batch)),
+            ConvolveCall(x, out, earlier, *rule, state_fields(states, convolution.state_floats, batch)),
         )
         return out
 
@@ -169,13 +169,13 @@ class CpuKernels:
         width = rule.value_heads * rule.value_dim
         tokens, _ = _shape(qkv, 2 * rule.key_heads * rule.key_dim + width, len(batch.saves))
         _shape(gates, width + 2 * rule.value_heads, tokens)
-        out, strips = self._empty(tokens, width), self._empty(self.workers.count * rule.key_dim, STRIP)
+        out, unsaved = self._empty(tokens, width), self._empty(self.workers.count, rule.key_dim * rule.value_dim)
         sizes = rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim
         weights = rule.log_rates, rule.step_biases, norm_fields(rule.norm, rule.value_dim)
         self._call(
             run_delta,
             tokens,
-            DeltaCall(qkv, gates, out, strips, *sizes, *weights, state_fields(states, rule.state_floats, batch)),
+            DeltaCall(qkv, gates, out, unsaved, *sizes, *weights, state_fields(states, rule.state_floats, batch)),
         )
         return out
 

@@ -65,6 +65,16 @@ class Sums:
             for index, vector in enumerate(vectors, first):
                 self._add_product(row, index, word, vector)
 
+    def add_reading_twice(self, columns: tuple[Any, Any], row_bytes: Any, vectors: Sequence[Any], first: int) -> None:
+        """As `add`, for two vectors and two pointers to one column. Every other row's word is read through both.
+
+        A word that is used once becomes its product's operand, and takes no instruction of its own. For all rows,
+        that would be more reads than a core can make.
+        """
+        for row in range(self._rows):
+            for index, vector in enumerate(vectors):
+                self._add_product(row, first + index, self._broadcast(columns[index & row], row, row_bytes), vector)
+
     def add_run(self, column: Any, row_bytes: Any, steps: Sequence[Sequence[Any]], starts: Any, first: int) -> None:
         """As `add` for each of several `steps`, with a product that sums in halves from the column at `starts`."""
         builder = self._builder

@@ -19,6 +19,7 @@ def _features() -> frozenset[str]:
 FEATURES = _features()  # By LLVM's names.
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_AMD = "sse4a" in FEATURES
+IS_SKYLAKE = "avx512f" in FEATURES and "avx512vbmi" not in FEATURES  # Or Cascade Lake, which has the same core.
 
 # NEON's 32 registers of 4 lanes work in pairs, as AVX2's 16 of 8, so the two share their tiles.
 LANES, REGISTERS = (16, 32) if "avx512f" in FEATURES else (8, 16)

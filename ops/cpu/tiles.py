@@ -12,8 +12,9 @@ from trueodds.ops.cpu import emit
 from trueodds.ops.cpu.emit import I64, Definition, offset, primitive
 from trueodds.ops.cpu.formats import FORMATS, PANEL, RUN_STARTS, RUN_STEPS, Format, Scaled
 from trueodds.ops.cpu.jit import c_function, inline
+from trueodds.ops.cpu.products import FP32
 from trueodds.ops.cpu.sums import MOST_SUMS, Sums
-from trueodds.ops.cpu.target import CACHE_LINE, IS_AMD, REGISTERS
+from trueodds.ops.cpu.target import CACHE_LINE, IS_AMD, IS_SKYLAKE, REGISTERS
 
 _CHAIN_CHUNKS = 4  # Short chains gather less rounding error than one long one.
 _PAGE_WALK_BYTES = 2**15  # One line this far ahead gets its page translated before the stream arrives.
@@ -43,17 +44,24 @@ def shape_of(rows: int, panels: int, once: bool) -> int:
     return rows + MATMUL_ROWS * panels * once
 
 
-def _steps_in_a_round(layout: Format) -> int:
+def _few_instructions(layout: Format, rows: int) -> bool:
+    """Whether to spare instructions: where two threads share a Skylake core, issuing them is a tall tile's limit."""
+    return layout.product is FP32 and IS_SKYLAKE and rows > MATMUL_ROWS // 2
+
+
+def _steps_in_a_round(layout: Format, rows: int) -> int:
     """Of the inner loop: at least a cache line's worth, and two for int8, whose tiles are low."""
     if layout.product.in_halves:
         return RUN_STEPS
+    if _few_instructions(layout, rows):
+        return 4
     return max(CACHE_LINE // layout.step_bytes, 2 if layout.product.per_lane == 4 else 1)
 
 
 def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, arguments: Sequence[Any]) -> None:
     x, x_chunk_bytes, weights, chunks, target, ahead, pace = arguments
     panel_bytes = builder.mul(chunks, I64(layout.chunk_bytes))
-    steps = _steps_in_a_round(layout)
+    steps = _steps_in_a_round(layout, rows)
     rounds, round_bytes = layout.steps // steps, steps * layout.step_bytes
     sums = Sums(builder, rows, 2 * panels, target, 4 * panels * PANEL, layout.product, layout.sums)
     sums.store()
@@ -70,8 +78,9 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
             sums.start(lambda row: layout.first_sums(builder, x_rows[row]))
         with emit.loop(builder, 0, rounds) as round_:
             if not (once or IS_AMD):
-                x_share = -(-rows * layout.x_bytes // rounds)
-                _fetch_lines(builder, offset(builder, x_rows[0], x_chunk_bytes), round_, x_share)
+                if not _few_instructions(layout, rows):
+                    x_share = -(-rows * layout.x_bytes // rounds)
+                    _fetch_lines(builder, offset(builder, x_rows[0], x_chunk_bytes), round_, x_share)
                 _fetch_lines(builder, offset(builder, starts[0], _NEAR_BYTES), round_, round_bytes)
             column = offset(builder, x_rows[0], (round_, 4 * steps))
             for panel, (start, header, fetch) in enumerate(zip(starts, headers, fetchers, strict=True)):
@@ -82,6 +91,11 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
                 if layout.product.in_halves:
                     run_starts = offset(builder, x_rows[0], RUN_STARTS, (round_, 4))
                     sums.add_run(column, layout.x_bytes, list(run), run_starts, 2 * panel)
+                elif _few_instructions(layout, rows):
+                    alias = emit.disguised(builder, column)
+                    for step, vectors in enumerate(run):
+                        columns = offset(builder, column, 4 * step), offset(builder, alias, 4 * step)
+                        sums.add_reading_twice(columns, layout.x_bytes, vectors, 2 * panel)
                 else:
                     for step, vectors in enumerate(run):
                         sums.add(offset(builder, column, 4 * step), layout.x_bytes, vectors, 2 * panel)

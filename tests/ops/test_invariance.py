@@ -39,8 +39,8 @@ def test_a_recurrent_state_has_the_same_bits_wherever_it_was_saved(kernels):
     convolution, rule, x, gates = (
         rig.convolution(4, 72, silu=True),
         rig.delta_rule(1, 2, 16, 20),
-        rig.floats(15, 72),
-        rig.floats(15, 44),
+        rig.floats(40, 72),
+        rig.floats(40, 44),
     )
     tails, memories = rig.states(convolution), rig.states(rule)
 
@@ -53,10 +53,10 @@ def test_a_recurrent_state_has_the_same_bits_wherever_it_was_saved(kernels):
             kernels.convolve(x[tokens], convolution, tails, batch), gates[tokens], rule, memories, batch
         )
 
-    whole = run((0, 0, 15, 0, {10: 7}))
+    whole = run((0, 0, 40, 0, {10: 7, 15: 6}))
     pieces = [
         run((0, 0, 1, 0, {0: 1})),
         run((1, 0, 3, 0, {}), (0, 1, 9, 1, {9: 2}))[3:],
-        run((0, 10, 1, 2, {10: 2}), (1, 11, 4, 7, {})),
+        run((0, 10, 1, 2, {10: 2}), (1, 11, 29, 7, {})),
     ]
     assert_same_bits(torch.cat(pieces), whole)
