@@ -24,6 +24,8 @@ _STRIP, _RUN = 2 * LANES, 16
 _RUN_FACTORS = 4 * _RUN
 _FORGOTTEN = -40.0  # A decay below e to this power is 0. Otherwise it would make subnormals, which are slow.
 
+Row = tuple[Vector, Vector]  # Of a strip.
+
 
 class DeltaCall(NamedTuple):
     qkv: Floats
@@ -38,6 +40,19 @@ class DeltaCall(NamedTuple):
     step_biases: Floats
     norm: NormFields
     states: States  # Each [heads][strips][key_dim][the strip's columns].
+
+
+class Run(NamedTuple):
+    """A few tokens, and one strip of a head's state."""
+
+    head: int
+    first: int
+    stop: int
+    column: int
+    factors: Pointer  # Four for each token.
+    loaded: Pointer  # The head's state before the first.
+    unsaved: Pointer
+    ahead: Pointer  # To fetch meanwhile.
 
 
 def run_delta(arguments: int, tokens: int, team: int) -> int:
@@ -65,22 +80,14 @@ def _run_head(task: int, thread: int, arguments: int, spans: int) -> None:
         stop = min(first + _RUN, end)
         for token in range(first, stop):
             _find_factors(call, token, head, at(factors, 4 * (token - first)))
+        loaded = _state(call, states.loads[start] if first == start else states.saves[first - 1], head, unsaved)
         for column in range(0, call.value_dim, _STRIP):
-            width, place = min(_STRIP, call.value_dim - column), column * call.key_dim
-            for token in range(first, stop):
-                slot, own = (
-                    states.loads[start] if token == start else states.saves[token - 1],
-                    at(factors, 4 * (token - first)),
-                )
-                before = at(_state(call, slot, head, unsaved), place)
-                after = at(_state(call, states.saves[token], head, unsaved), place)
-                ahead = at(before, width * call.key_dim) if column + width < call.value_dim else following
-                if width < _STRIP:  # In the others, constants compile the masks and the fetching away.
-                    _step(call, token, head, column, width, own, before, after, ahead, False)
-                elif token == start:
-                    _step(call, token, head, column, _STRIP, own, before, after, ahead, True)
-                else:
-                    _step(call, token, head, column, _STRIP, own, before, after, ahead, False)
+            ahead = at(loaded, (column + _STRIP) * call.key_dim) if column + _STRIP < call.value_dim else following
+            run = Run(head, first, stop, column, factors, loaded, unsaved, ahead)
+            if column + _STRIP <= call.value_dim:  # With a constant width, the masks are compiled away.
+                _run_strip(call, run, _STRIP)
+            else:
+                _run_strip(call, run, call.value_dim - column)
         for token in range(first, stop):
             _norm_and_gate(call, token, head)
 
@@ -117,36 +124,39 @@ def _find_factors(call: DeltaCall, token: int, head: int, factors: Pointer) -> N
 
 
 @inline
-def _step(
-    call: DeltaCall,
-    token: int,
-    head: int,
-    column: int,
-    width: int,
-    factors: Pointer,
-    before: Pointer,
-    after: Pointer,
-    ahead: Pointer,
-    fetch: bool,
-) -> None:
-    """For a strip: after = decay * before + key * (value - decay * key @ before) * strength; out = query @ after."""
-    (query, key, value, _), zero, decay = _inputs(call, token, head), splat(np.float32(0)), factors[0]
-    left, right = zero, zero
+def _run_strip(call: DeltaCall, run: Run, width: int) -> None:
+    """after = decay * before + key * (value - decay * key @ before) * strength, and out = query @ after."""
+    before, key = at(run.loaded, run.column * call.key_dim), _inputs(call, run.first, run.head)[1]
+    zeros = splat(np.float32(0)), splat(np.float32(0))
+    recalled = zeros
     for row in range(call.key_dim):
-        low, high = _load(at(before, row * width), width)
-        left, right = fma(low, key[row], left), fma(high, key[row], right)
-    low, high = _load(at(value, column), width)
-    left_delta, right_delta = fma(left, factors[1], low) * factors[2], fma(right, factors[1], high) * factors[2]
-    left, right = zero, zero
-    for row in range(call.key_dim):
-        for line in range(0, _STRIP if fetch else 0, CACHE_LINE // 4):
-            prefetch(ahead, row * width + line)
-        low, high = _load(at(before, row * width), width)
-        low, high = fma(left_delta, key[row], low * decay), fma(right_delta, key[row], high * decay)
-        _store(at(after, row * width), width, low, high)
-        left, right = fma(low, query[row], left), fma(high, query[row], right)
-    out = at(call.out, (token * call.heads + head) * call.value_dim + column)
-    _store(out, width, left * factors[3], right * factors[3])
+        recalled = _fma(_load(at(before, row * width), width), key[row], recalled)
+    for token in range(run.first, run.stop):
+        (query, key, value, _), factors = _inputs(call, token, run.head), at(run.factors, 4 * (token - run.first))
+        after = at(_state(call, call.states.saves[token], run.head, run.unsaved), run.column * call.key_dim)
+        delta = _times(_fma(recalled, factors[1], _load(at(value, run.column), width)), factors[2])
+        decay, out, recalled = factors[0], zeros, zeros
+        if token + 1 < run.stop:  # The same pass recalls for the next token.
+            next_key = _inputs(call, token + 1, run.head)[1]
+            for row in range(call.key_dim):
+                updated = _update(before, after, row * width, width, decay, delta, key[row])
+                out, recalled = _fma(updated, query[row], out), _fma(updated, next_key[row], recalled)
+        else:
+            for row in range(call.key_dim):
+                for line in range(0, _STRIP, CACHE_LINE // 4):
+                    prefetch(run.ahead, row * width + line)
+                out = _fma(_update(before, after, row * width, width, decay, delta, key[row]), query[row], out)
+        _store(
+            at(call.out, (token * call.heads + run.head) * call.value_dim + run.column), width, _times(out, factors[3])
+        )
+        before = after
+
+
+@inline
+def _update(before: Pointer, after: Pointer, place: int, width: int, decay: float, delta: Row, key: float) -> Row:
+    updated = _fma(delta, key, _times(_load(at(before, place), width), decay))
+    _store(at(after, place), width, updated)
+    return updated
 
 
 @inline
@@ -179,11 +189,21 @@ def _exp(x: np.float32) -> np.float32:
 
 
 @inline
-def _load(row: Pointer, width: int) -> tuple[Vector, Vector]:
-    return load_first(row, 0, width, 0.0), load_first(row, LANES, width - LANES, 0.0)
+def _load(memory: Pointer, width: int) -> Row:
+    return load_first(memory, 0, width, 0.0), load_first(memory, LANES, width - LANES, 0.0)
 
 
 @inline
-def _store(row: Pointer, width: int, low: Vector, high: Vector) -> None:
-    store_first(row, 0, width, low)
-    store_first(row, LANES, width - LANES, high)
+def _store(memory: Pointer, width: int, row: Row) -> None:
+    store_first(memory, 0, width, row[0])
+    store_first(memory, LANES, width - LANES, row[1])
+
+
+@inline
+def _times(row: Row, factor: float) -> Row:
+    return row[0] * factor, row[1] * factor
+
+
+@inline
+def _fma(row: Row, factor: float, addend: Row) -> Row:
+    return fma(row[0], factor, addend[0]), fma(row[1], factor, addend[1])
