@@ -9,7 +9,7 @@ from trueodds.ops.cpu.elementary import silu
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.simd import Pointer, Vector, at, fma, load_first, prefetch, splat, store_first
 from trueodds.ops.cpu.states import States, count_spans
-from trueodds.ops.cpu.target import LANES
+from trueodds.ops.cpu.target import CACHE_LINE, LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.paging import NO_SLOT
 
@@ -48,6 +48,10 @@ def _convolve(task: int, thread: int, arguments: int, spans: int) -> None:
     for tap in range(past):  # A copy, since the span may save over it.
         saved = at(states.data, slot * states.floats + tap * channels + first)
         _copy(saved, 0 if slot == NO_SLOT else width, at(earlier, tap * CHANNELS), width)
+    following = states.loads[states.starts[(task + 1) % spans]] * states.floats + (task + 1) // spans * CHANNELS
+    for tap in range(past):
+        for column in range(0, CHANNELS, CACHE_LINE // 4):
+            prefetch(states.data, following + tap * channels + column)
     for token in range(start, states.starts[span + 1]):
         for column in range(0, width, _STRIP):
             if column + _STRIP <= width:  # With a constant width, the masks are compiled away.
@@ -70,7 +74,7 @@ def _input(call: ConvolveCall, token: int, start: int, channel: int, earlier: Po
 
 @inline
 def _convolve_strip(call: ConvolveCall, token: int, start: int, channel: int, width: int, earlier: Pointer) -> None:
-    for line in range(0, _STRIP, 16):
+    for line in range(0, _STRIP, CACHE_LINE // 4):
         prefetch(call.x, (token + 2) * call.channels + channel + line)
         prefetch(call.out, (token + 2) * call.channels + channel + line)
     a = b = c = d = splat(np.float32(0))

@@ -50,18 +50,17 @@ def _few_instructions(layout: Format, rows: int) -> bool:
 
 
 def _steps_in_a_round(layout: Format, rows: int) -> int:
-    """Of the inner loop: at least a cache line's worth, and two for int8, whose tiles are low."""
+    """Of the inner loop: at least a cache line's worth, and two for int8, whose tiles are low, or to spare instructions."""
     if layout.product.in_halves:
         return RUN_STEPS
-    if _few_instructions(layout, rows):
-        return 4
-    return max(CACHE_LINE // layout.step_bytes, 2 if layout.product.per_lane == 4 else 1)
+    two = layout.product.per_lane == 4 or _few_instructions(layout, rows)
+    return max(CACHE_LINE // layout.step_bytes, 2 if two else 1)
 
 
 def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, arguments: Sequence[Any]) -> None:
     x, x_chunk_bytes, weights, chunks, target, ahead, pace = arguments
     panel_bytes = builder.mul(chunks, I64(layout.chunk_bytes))
-    steps = _steps_in_a_round(layout, rows)
+    steps, sparing = _steps_in_a_round(layout, rows), _few_instructions(layout, rows)
     rounds, round_bytes = layout.steps // steps, steps * layout.step_bytes
     sums = Sums(builder, rows, 2 * panels, target, 4 * panels * PANEL, layout.product, layout.sums)
     sums.store()
@@ -78,10 +77,10 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
             sums.start(lambda row: layout.first_sums(builder, x_rows[row]))
         with emit.loop(builder, 0, rounds) as round_:
             if not (once or IS_AMD):
-                if not _few_instructions(layout, rows):
+                if not sparing:
                     x_share = -(-rows * layout.x_bytes // rounds)
                     _fetch_lines(builder, offset(builder, x_rows[0], x_chunk_bytes), round_, x_share)
-                _fetch_lines(builder, offset(builder, starts[0], _NEAR_BYTES), round_, round_bytes)
+                _fetch_lines(builder, offset(builder, starts[0], _NEAR_BYTES * (1 + sparing)), round_, round_bytes)
             column = offset(builder, x_rows[0], (round_, 4 * steps))
             for panel, (start, header, fetch) in enumerate(zip(starts, headers, fetchers, strict=True)):
                 fetch(round_)
@@ -91,7 +90,7 @@ def _multiply(builder: Any, layout: Format, rows: int, panels: int, once: bool, 
                 if layout.product.in_halves:
                     run_starts = offset(builder, x_rows[0], RUN_STARTS, (round_, 4))
                     sums.add_run(column, layout.x_bytes, list(run), run_starts, 2 * panel)
-                elif _few_instructions(layout, rows):
+                elif sparing:
                     alias = emit.disguised(builder, column)
                     for step, vectors in enumerate(run):
                         columns = offset(builder, column, 4 * step), offset(builder, alias, 4 * step)
