@@ -1,17 +1,28 @@
 """Prints digests of a seeded reply and a scored text, for each setting whose bits are the same on every processor.
 
-usage: python -m tests.engine.recorded [SETTING ...]
+A real dense model runs in each setting, and a tiny one of each family that has kernels of its own in fp32.
+
+usage: python -m tests.engine.recorded [SETTING or FAMILY ...]
 """
 
 import hashlib
 import json
 import struct
 import sys
+import tempfile
+from pathlib import Path
 
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.models.published import write_published
+from tests.tiny import write_tokenizer
 from trueodds.engine import Engine, EngineConfig, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"fp32": {}, "int8": {"arithmetic": "int8"}, "int8-weights": {"quantization": "int8"}}
+FAMILIES = ["Qwen3.5-35B-A3B, text", "gemma-4-26B-A4B", "gpt-oss-20b", "LFM2-1.2B"]
 # Longer than one segment of attention.
 SCORED = " ".join(f"{number} times {number} is {number * number}." for number in range(3, 26))
 REPLY = SamplingParams(
@@ -27,8 +38,22 @@ def digest(entries):
     return content.hexdigest()[:16]
 
 
-def digests(setting):
-    engine = Engine(EngineConfig(MODEL, device="cpu", kv_cache_memory=2**26, **SETTINGS[setting]))
+def write_family(folder, name):
+    """Its weights are made of integers, since torch's normal draws differ by processor."""
+    write_tokenizer(write_published(folder, name))
+    file, generator = folder / "model.safetensors", np.random.RandomState(0)
+    tensors = {
+        key: torch.from_numpy(generator.randint(-100, 100, tensor.shape) / (512 if tensor.ndim > 1 else 64))
+        for key, tensor in sorted(load_file(file).items())
+    }
+    save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, file, {"format": "pt"})
+    return str(folder)
+
+
+def digests(name):
+    with tempfile.TemporaryDirectory() as folder:
+        model = MODEL if name in SETTINGS else write_family(Path(folder), name)
+        engine = Engine(EngineConfig(model, device="cpu", kv_cache_memory=2**26, **SETTINGS.get(name, {})))
     encode = engine.checkpoint.tokenizer.encode
     [reply] = engine.generate([encode("The old lighthouse")], REPLY)
     [scored] = engine.generate([encode(SCORED)], SamplingParams(max_tokens=0, prompt_logprobs=2))
@@ -41,4 +66,4 @@ def digests(setting):
 
 
 if __name__ == "__main__":
-    print(json.dumps({setting: digests(setting) for setting in sys.argv[1:] or SETTINGS}))
+    print(json.dumps({name: digests(name) for name in sys.argv[1:] or [*SETTINGS, *FAMILIES]}))

@@ -9,12 +9,16 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from tests.engine.recorded import SETTINGS, digests
+from tests.engine.recorded import FAMILIES, SETTINGS, digests
 
 RECORDED = {
     "fp32": ("380134b4c0f3cdd3", "51de55b2be4f2b04"),
     "int8": ("1218bc630d1af3bf", "92b552bb36221027"),
     "int8-weights": ("67c15fd76a0f66d1", "5f6b5cdb6f58c5df"),
+    "Qwen3.5-35B-A3B, text": ("0cd7bbd5f3019dbb", "e448573ab7aa3d6d"),
+    "gemma-4-26B-A4B": ("b670c71a6ea05f16", "05dfcd7efdce1eac"),
+    "gpt-oss-20b": ("9cdfce2faaeff7ad", "2124aeba7498dbd2"),
+    "LFM2-1.2B": ("9399b5bcae9ec61a", "696d1ba3bf7a3b6f"),
 }
 AS_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -26,11 +30,11 @@ AS_AVX2 = {
 
 @pytest.fixture(scope="module")
 def native():
-    return {setting: digests(setting) for setting in SETTINGS}
+    return {name: digests(name) for name in [*SETTINGS, *FAMILIES]}
 
 
 def test_on_this_processor(native):
-    assert {setting: (own["reply"], own["scored"]) for setting, own in native.items()} == RECORDED
+    assert {name: (own["reply"], own["scored"]) for name, own in native.items()} == RECORDED
 
 
 @pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")

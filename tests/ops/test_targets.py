@@ -16,7 +16,9 @@ needs_avx2 = pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), re
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 # Tiles are numbered as their formats are.
-IN_FP32, BF16, INT16, INT8 = {"attend", "tiles0", "tiles1", "tiles2", "tiles3"}, "tiles4", "tiles5", "tiles6"
+IN_FP32 = {"attend", "convolve", "delta", "experts", "tiles0", "tiles1", "tiles2", "tiles3"}
+BF16, INT16, INT8 = "tiles4", "tiles5", "tiles6"
+OTHERS = {"embed", "take", "norm", "matmul", "multiply", "store"}
 
 
 def run(arguments, settings):
@@ -30,7 +32,7 @@ def assemblies(folder, features, mode):
     settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(folder / "cache")}
     run(["tests.ops.compile_kernels", folder, mode], settings)
     found = {path.stem: path.read_text() for path in folder.glob("*.s")}
-    assert found.keys() == IN_FP32 | {BF16, INT16, INT8, "embed", "take", "norm", "matmul", "store"}
+    assert found.keys() == IN_FP32 | {BF16, INT16, INT8} | OTHERS
     return found
 
 
