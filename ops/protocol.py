@@ -34,11 +34,14 @@ class Matrix:
     activation: Activation | None = None  # After the bias.
     gated: bool = False  # The parts are a gate and an up projection. The result is activation(gate) * up, N / 2 wide.
     quantization: Literal["int8"] | None = None  # On the CPU only.
+    rounded_to: torch.dtype | None = None  # First of all, as it is packed, so that no rounded copy is ever held.
 
     @property
     def format(self) -> torch.dtype:
         """What a weight is stored as, by a back end that keeps each matrix in a format of its own."""
-        return torch.int8 if self.quantization else reduce(torch.promote_types, (part.dtype for part in self.parts))
+        if self.quantization:
+            return torch.int8
+        return self.rounded_to or reduce(torch.promote_types, (part.dtype for part in self.parts))
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,9 +44,10 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
         into = DenseWeight(rows, bias, matrix.activation, matrix.gated)
     if (into.bias is None) != (matrix.bias is None):
         raise ValueError("Only one of the matrix and the weight that it is to fill has a bias.")
-    for target, source in zip((*into.matrix.split(heights), into.bias), (*matrix.parts, matrix.bias), strict=True):
-        if target is not None and source is not None:
-            target.copy_(source.detach())
+    for target, part in zip(into.matrix.split(heights), matrix.parts, strict=True):
+        target.copy_(part.detach().to(dtype=matrix.rounded_to))
+    if into.bias is not None and matrix.bias is not None:
+        into.bias.copy_(matrix.bias.detach())
     return into
 
 

@@ -50,7 +50,7 @@ def _few_instructions(layout: Format, rows: int) -> bool:
 
 
 def _steps_in_a_round(layout: Format, rows: int) -> int:
-    """Of the inner loop: at least a cache line's worth, and two for int8, whose tiles are low, or to spare instructions."""
+    """At least a cache line's worth of the inner loop; two for int8, whose tiles are low, or to spare instructions."""
     if layout.product.in_halves:
         return RUN_STEPS
     two = layout.product.per_lane == 4 or _few_instructions(layout, rows)

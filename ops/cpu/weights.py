@@ -74,6 +74,7 @@ def fill_weight(weight: PackedWeight, matrix: Matrix, layout: Format, expert: in
     own = slice(expert * weight.panels, (expert + 1) * weight.panels)
     for first in panels[::step]:
         rows = _panel_rows(matrix.parts, outputs, matrix.gated, panels[first : first + step])
+        rows = rows.to(dtype=matrix.rounded_to)
         if inputs % layout.chunk:
             rows = functional.pad(rows, (0, -inputs % layout.chunk))
         chunks = rows.unflatten(2, (-1, layout.chunk))

@@ -56,7 +56,7 @@ class Parts(Generic[Weight, Pool]):
         return self.stack(parts[0].split(list(widths)) if fused else parts, bias)
 
     def stack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        return Matrix([self.tensors.rounded(part) for part in parts], bias, quantization=self.quantization)
+        return Matrix(parts, bias, quantization=self.quantization, rounded_to=self.tensors.rounded_to)
 
     def pack(self, matrix: Matrix, activation: Activation | None = None, *, gated: bool = False) -> Weight:
         return self.kernels.pack(replace(matrix, activation=activation, gated=gated))

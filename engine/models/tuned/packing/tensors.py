@@ -27,7 +27,7 @@ class Tensors:
         """Matrices are rounded to `dtype`, unless it is the checkpoint's own: then a wider one stays wide."""
         if weights.pickled:
             raise Unsupported("its weights are not in safetensors files")
-        self._weights, self._dtype = weights, None if dtype == weights.dtype else dtype
+        self._weights, self.rounded_to = weights, None if dtype == weights.dtype else dtype
         self._stored_names = {_WRAPPERS.sub("", name): name for name in weights.tensors}
         self._unread = {name for name in weights.tensors if not _WRAPPERS.sub("", name).startswith(_UNUSED)}
         self.parameter_count = sum(math.prod(weights.tensors[name].shape) for name in self._unread)
@@ -46,9 +46,6 @@ class Tensors:
             raise Unsupported(f"{name} is not bf16, fp16 or fp32")
         self._unread.discard(name)
         return self._weights.read(name)
-
-    def rounded(self, matrix: Tensor) -> Tensor:
-        return matrix.to(dtype=self._dtype)
 
     def skip(self, *names: str) -> None:
         """They may be there, and have no use."""
