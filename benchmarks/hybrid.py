@@ -12,7 +12,7 @@ from benchmarks import contenders
 from benchmarks.limits import Sizes, measure_machine, median_machine
 from benchmarks.race import processor
 from benchmarks.random_model import Shapes, write_tokenizer, write_weights
-from benchmarks.report import figure, table
+from benchmarks.report import figure, medians, table
 from benchmarks.workloads import BATCH, PREFILL, SOLO
 
 VOCABULARY, HIDDEN, MLP = 248320, 1024, 3584
@@ -92,7 +92,7 @@ def measure(rounds: int) -> str:
     ]
     return (
         f"{processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in fp32 was "
-        f"{machine.gops['fp32']:.0f} GOP/s. Medians of {rounds} rounds.\n\n{table(['', *_WORKLOADS], rows)}"
+        f"{machine.gops['fp32']:.0f} GOP/s. {medians(rounds)}\n\n{table(['', *_WORKLOADS], rows)}"
     )
 
 

@@ -17,7 +17,7 @@ from benchmarks.contenders import Contender, turn
 from benchmarks.divergence import all_logprobs, mean_kl, text_ids
 from benchmarks.field import Entry, our_entries, peer_entries
 from benchmarks.limits import LAYOUTS, Machine, measure_machine, median_machine
-from benchmarks.report import Standings, figure, table
+from benchmarks.report import Standings, figure, medians, table
 from benchmarks.workloads import BATCH, LARGE_MODEL, LARGE_RACE, MIXTURE, MODEL, RACE, SOLO, Decoding, Workload
 from trueodds.engine import Engine, EngineConfig
 from trueodds.engine.host import usable_cores
@@ -48,7 +48,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
     head += [f"{title}, 16 streams" for title in head[3:]]
     parts = [
         f"{processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in GOP/s was {peaks}. "
-        f"Medians of {rounds} rounds.",
+        + medians(rounds),
         _throughput(entries, standings, _limits(entries, standings, machine)),
         table(head, ([name, *map(figure, row)] for name, row in latencies.items())),
     ]
@@ -65,7 +65,7 @@ def large_race(peers: bool) -> tuple[str, Standings]:
 def mixture_race(rounds: int, peers: bool) -> str:
     entries = our_entries(MIXTURE) + (peer_entries(MIXTURE, every_setting=True, mixture=True) if peers else [])
     standings = _one_at_a_time(MIXTURE, entries, rounds)
-    return f"{processor()} Medians of {rounds} rounds.\n\n{_throughput(entries, standings, [])}"
+    return f"{processor()} {medians(rounds)}\n\n{_throughput(entries, standings, [])}"
 
 
 def _one_at_a_time(model: str, entries: Sequence[Entry], rounds: int) -> Standings:

@@ -72,3 +72,7 @@ def _dot(x: int, y: int, number: int, name: str) -> str:
     colour = "#0f766e" if name.startswith("trueodds") else "#78716c"
     digits = _text(x, y + 4, str(number), 'text-anchor="middle" font-size="10" fill="#fff"')
     return f'<circle cx="{x}" cy="{y}" r="8" fill="{colour}" stroke="#fff"/>{digits}'
+
+
+def medians(rounds: int) -> str:
+    return f"Medians of {rounds} rounds." if rounds > 1 else "One round."

@@ -10,8 +10,8 @@ from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 
 # In each pool: one for padding, and one for a sequence to fork into.
 _SPARE = RESERVED_BLOCKS + 1
-# What the slots keep beside a very long context that nobody asked for. With less, few sequences could run at once.
-_KEPT_FOR_SLOTS = 2**31
+# The share that slots keep beside a very long context that nobody asked for. With less, few sequences could run.
+_KEPT_FOR_SLOTS = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,15 @@ class CacheNeeds:
 
     @property
     def comfortable_bytes(self) -> int:
-        return self.least_bytes + (_KEPT_FOR_SLOTS if self.slot_bytes else 0)
+        """So that the slots' share leaves the whole context."""
+        return int(self.least_bytes / (1 - _KEPT_FOR_SLOTS)) if self.slot_bytes else self.least_bytes
 
     def divide(self, total: int, *, whole_context: bool) -> Capacity:
         """With `whole_context`, the slots give way to it as far as they can."""
         if not self.slot_bytes:
             return Capacity(total // self.block_bytes)
-        beside_context = max(total - self._context_blocks * self.block_bytes, 0 if whole_context else _KEPT_FOR_SLOTS)
+        kept = 0 if whole_context else int(total * _KEPT_FOR_SLOTS)
+        beside_context = max(total - self._context_blocks * self.block_bytes, kept)
         slots = max(self._least_slots, min(self._useful_slots(total), beside_context // self.slot_bytes))
         if self.shape.window:  # If memory ends before the window does, each block has its page.
             slots = min(slots, total // (self.block_bytes + self.slot_bytes))

@@ -59,3 +59,6 @@ class EngineStats:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    # As for blocks: recurrent states, or the pages of sliding windows.
+    slots_held: int = 0
+    slots_total: int = 0

@@ -87,7 +87,8 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
     free = _free_bytes(config, device)
     sizes = f"The weights need {_size(weight_bytes)} and {_is_free(config, device, free)}"
     if weight_bytes > free:
-        remedy = "a smaller model" + (" or EngineConfig.quantization=int8" if device.type == "cpu" else "")
+        can_narrow = device.type == "cpu" and footprint.sizes is not None and not config.weight_quantization
+        remedy = "a smaller model" + (" or EngineConfig.quantization=int8" if can_narrow else "")
         raise StartupError(f"{sizes}: try {remedy}.")
     if footprint.sizes is not None:
         try:

@@ -106,12 +106,16 @@ class ServeFlags:
         _engine("On the CPU: float32, float16, or auto for float16 with bf16 or int8 arithmetic.", metavar="TYPE"),
     ] = EngineConfig.kv_cache_dtype
     threads: Annotated[int | None, _engine("CPU threads. Default: the cores that the cgroup allows.", **_COUNT)] = None
-    kv_cache_memory: Annotated[int | None, _engine("The KV pool's size. Default: from free memory.", **_bytes())] = None
+    kv_cache_memory: Annotated[
+        int | None, _engine("The memory for KV and recurrent states. Default: from what is free.", **_bytes())
+    ] = None
     cpu_memory: Annotated[
         int | None,
         _engine("The memory that one replica may take on the CPU. Default: its share of what is free.", **_bytes()),
     ] = None
-    max_num_seqs: Annotated[int | None, _engine("Sequences that run at once. Default: by device.", **_COUNT)] = None
+    max_num_seqs: Annotated[
+        int | None, _engine("Sequences that run at once. Default: by device, and by the states that fit.", **_COUNT)
+    ] = None
     max_num_batched_tokens: Annotated[int | None, _engine("Tokens in one step. Default: by device.", **_COUNT)] = None
     no_speculation: Annotated[
         bool, _engine("Draft no tokens by n-gram lookup. Drafts never change a bit.", "--no-speculation")

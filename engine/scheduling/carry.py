@@ -32,8 +32,12 @@ class Carry:
         """Whether there is room for sequences that have so many blocks yet to compute."""
         return True
 
+    def nearest(self, table: BlockTable, start: int) -> int:
+        """The last position up to `start` from which it could go on."""
+        return start
+
     def rewind(self, table: BlockTable, start: int) -> int | None:
-        """The nearest position up to `start` from which it can go on, which it then holds. None if not in this step."""
+        """The `nearest` position, which it then holds. None if it cannot go on in this step."""
         return start
 
     def fits(self, table: BlockTable, positions: range, drafts: int) -> bool:
@@ -48,8 +52,9 @@ class Carry:
         """Once the table has its sampled tokens, and has lost its rejected drafts."""
 
     def release(self, table: BlockTable) -> None:
-        """Before the table gives up its blocks."""
+        """Before the table gives up its blocks. A chat's next turn, or a preempted sequence, goes on from here."""
         for slot in table.held.values():
+            slot.favoured = True
             self.pool.unref(slot)
         table.held = {}
 

@@ -12,10 +12,12 @@ from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, BlockTable, Pre
 from trueodds.engine.scheduling.schedule import Chunk, Draw, Drawn, Schedule, Scored
 from trueodds.engine.scheduling.sequence import NO_ROW, Emitted, Sequence
 from trueodds.engine.scheduling.speculation import Drafter
-from trueodds.ops.paging import BLOCK_SIZE
+from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 
 # A wider score is made anew from the cached hidden state, so that the memory plan can count on this size.
 MAX_CACHED_ALTERNATIVES = 128
+# A chat template may open a reply with tokens, such as `<think>`, that it drops from the next turn's history.
+_REPLY_OPENING = 16
 
 
 class Scheduler:
@@ -60,9 +62,16 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def stats(self) -> EngineStats:
-        held = self.cache.capacity - self.cache.available
-        counts = {"running": len(self.running), "waiting": len(self.waiting)}
-        return replace(self.totals, **counts, blocks_held=held, blocks_total=self.cache.capacity)
+        blocks, slots = self.cache, self.carry.pool
+        return replace(
+            self.totals,
+            running=len(self.running),
+            waiting=len(self.waiting),
+            blocks_held=blocks.capacity - blocks.available,
+            blocks_total=blocks.capacity,
+            slots_held=slots.capacity - slots.available,
+            slots_total=slots.capacity,
+        )
 
     def schedule(self) -> Schedule:
         budget, preemptions = self._token_budget, self.totals.preemptions
@@ -119,8 +128,9 @@ class Scheduler:
             if not self._share_prefixes:
                 sequence.block_table.salt = str(self._admissions)
             self.cache.match_prefix(sequence.block_table, sequence.tokens, sequence.input_length)
-            lacking = [*promised, _blocks_lacking(sequence)]
-            if sum(lacking) > self.cache.available or not self.carry.admits(lacking):
+            lacking, table = _blocks_lacking(sequence), sequence.block_table
+            again = blocks_for(table.length - self.carry.nearest(table, table.length))
+            if sum(promised) + lacking > self.cache.available or not self.carry.admits([*promised, lacking + again]):
                 self.cache.release(sequence.block_table)
                 return
             self.waiting.remove(sequence)
@@ -202,7 +212,8 @@ class Scheduler:
     def _schedule_chunk(self, sequence: Sequence, positions: range, first_output: int, draft: list[int]) -> None:
         table, start = sequence.block_table, positions.start
         token_ids = sequence.tokens[start : positions.stop] + [PLACEHOLDER] * (positions.stop - len(sequence.tokens))
-        landmarks = table.length, sequence.prompt_len  # Where it parts from what is cached, and where its choices do.
+        # Where it parts from what is cached, where its choices do, and before its next turn may.
+        landmarks = table.length, sequence.prompt_len, sequence.prompt_len - _REPLY_OPENING
         self.cache.extend(table, token_ids[table.length - start :] + [PLACEHOLDER] * len(draft))
         outputs = range(first_output, positions.stop + len(draft))
         self.cache.mark_outputs(table, outputs)
@@ -216,7 +227,10 @@ class Scheduler:
     def _schedule_event(self, sequence: Sequence, draft: list[int]) -> None:
         end = sequence.input_length
         if sequence.counted < sequence.prompt_len:
-            self._count_prompt(sequence, min(end, sequence.block_table.length), cached=True)
+            cached = min(end, sequence.block_table.length)
+            if sequence.max_length > sequence.prompt_len + 1:  # Its second token will need the carry too.
+                cached = self.carry.nearest(sequence.block_table, cached)
+            self._count_prompt(sequence, cached, cached=True)
             self._count_prompt(sequence, sequence.prompt_len, cached=False)
         sequence.in_flight += 1
         if sequence.generates:

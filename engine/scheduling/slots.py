@@ -20,6 +20,7 @@ class SlotPool:
     def __init__(self, size: int) -> None:
         """Slot 0 is for padding, and is never handed out."""
         self._empty = list(range(size - 1, 0, -1))
+        self.capacity = len(self._empty)
         self._cached: dict[Hashable, dict[Key, Slot]] = {}
         # Cached but unreferenced, least recently used first. The second has the favoured ones.
         self._idle: tuple[OrderedDict[Slot, None], ...] = OrderedDict(), OrderedDict()
@@ -30,7 +31,7 @@ class SlotPool:
         return len(self._empty) + sum(map(len, self._idle))
 
     def allocate(self) -> Slot:
-        """Evicts from the longer queue, so that neither kind can flush out the other."""
+        """Evicts from the longer queue, so that each kind can keep half of the idle slots."""
         if not self._empty:
             longer = max(self._idle, key=len)
             self.uncache(next(iter(longer)))

@@ -1,7 +1,7 @@
 """Recurrent states: one for each running sequence, and snapshots in the prefix cache.
 
 A snapshot is known by a block and the tokens after it, so it outlives a fork. It is taken at every SNAPSHOT_INTERVAL
-positions, at a prompt's end, at a reply's end, and where two prompts were seen to part.
+positions, at the scheduler's landmarks, and at a reply's end.
 """
 
 from collections.abc import Collection
@@ -22,9 +22,23 @@ class Snapshots(Carry):
         super().__init__(slots)
         self._unwritten: set[Slot] = set()
 
+    def nearest(self, table: BlockTable, start: int) -> int:
+        own = max((position for position in table.held if position <= start), default=0)
+        position = start
+        while position > own:
+            index = (position - 1) // BLOCK_SIZE
+            if not self.pool.cached(table.parent(index)):
+                position = index * BLOCK_SIZE
+            elif self._find(table, position) is not None:
+                return position
+            else:
+                position -= 1
+        return own
+
     def rewind(self, table: BlockTable, start: int) -> int | None:
-        position, state = self._nearest(table, start)
-        if position not in table.held:
+        position = self.nearest(table, start)
+        if (state := table.held.get(position)) is None:
+            state = self._find(table, position) if position else None
             held = {} if state is None else {position: self.pool.ref(state)}
             super().release(table)
             table.held = held
@@ -51,10 +65,12 @@ class Snapshots(Carry):
         saved, regular = dict(table.held), range(stop - stop % SNAPSHOT_INTERVAL, start, -SNAPSHOT_INTERVAL)
         for position in (*(it for it in landmarks if start < it <= stop), *regular):
             if position not in saved and pool.available and self._find(table, position) is None:
-                pool.unref_after_step(saved.setdefault(position, pool.allocate()))
+                saved[position] = pool.allocate()
             if position in saved:
                 saved[position].favoured |= position in landmarks
                 self._cache(table, position, saved[position])
+        for position in sorted(saved.keys() - table.held.keys()):  # The earliest spares least, so it is evicted first.
+            pool.unref_after_step(saved[position])
         self._unwritten.update(saved.values())
         saves = {position - 1: state.id for position, state in saved.items()}
         return Placement(states=StateSlots(NO_SLOT if source is None else source.id, saves))
@@ -68,26 +84,12 @@ class Snapshots(Carry):
 
     def release(self, table: BlockTable) -> None:
         for position, state in table.held.items():
-            state.favoured = True
             self._cache(table, position, state)
         super().release(table)
 
     def end_step(self) -> list[tuple[int, int]]:
         self._unwritten.clear()
         return super().end_step()
-
-    def _nearest(self, table: BlockTable, start: int) -> tuple[int, Slot | None]:
-        own = max((position for position in table.held if position <= start), default=0)
-        position = start
-        while position > own:
-            index = (position - 1) // BLOCK_SIZE
-            if not self.pool.cached(table.parent(index)):
-                position = index * BLOCK_SIZE
-            elif (state := self._find(table, position)) is not None:
-                return position, state
-            else:
-                position -= 1
-        return own, table.held.get(own)
 
     def _find(self, table: BlockTable, position: int) -> Slot | None:
         parent, tokens = table.ending_at(position)

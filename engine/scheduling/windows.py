@@ -29,6 +29,15 @@ class Windows(Carry):
     def admits(self, blocks_lacking: Iterable[int]) -> bool:
         return sum(min(blocks, pages_for(self._window, 0)) for blocks in blocks_lacking) <= self.pool.available
 
+    def nearest(self, table: BlockTable, start: int) -> int:
+        index = (start - 1) // BLOCK_SIZE
+        while index >= self._oldest(start):
+            page = self._page(table, index)
+            if page is None or page.filled < BLOCK_SIZE:
+                start = min(start, index * BLOCK_SIZE + (page.filled if page else 0))
+            index -= 1
+        return start
+
     def rewind(self, table: BlockTable, start: int) -> int | None:
         last = (start - 1) // BLOCK_SIZE
         page = table.held.get(last)
@@ -39,7 +48,7 @@ class Windows(Carry):
             and self._oldest(start) in table.held
             and last * BLOCK_SIZE + page.filled >= start
         ):
-            start = self._nearest(table, start)
+            start = self.nearest(table, start)
             indices = range(self._oldest(start), blocks_for(start))
             held = {index: self.pool.ref(own) for index in indices if (own := self._page(table, index))}
             self.release(table)
@@ -66,6 +75,10 @@ class Windows(Carry):
                     self._copies += [(before.id, page.id)] if positions.start > index * BLOCK_SIZE else []
             self._filled_before.setdefault(page, page.filled)
             page.filled = max(page.filled, min(BLOCK_SIZE, end - index * BLOCK_SIZE))
+        for landmark in landmarks:
+            if positions.start < landmark <= positions.stop:
+                for index in range(self._oldest(landmark), blocks_for(landmark)):
+                    table.held[index].favoured = True
         for index in range(next(iter(table.held)), self._oldest(positions.stop)):
             pool.unref_after_step(table.held.pop(index))
         new_pages, table.new_pages = table.new_pages, {}
@@ -86,15 +99,6 @@ class Windows(Carry):
     def _oldest(self, position: int) -> int:
         """The first block that it needs to go on from `position`, or from the start of the block that has that."""
         return max(0, position - position % BLOCK_SIZE - self._window + 1) // BLOCK_SIZE
-
-    def _nearest(self, table: BlockTable, position: int) -> int:
-        index = (position - 1) // BLOCK_SIZE
-        while index >= self._oldest(position):
-            page = self._page(table, index)
-            if page is None or page.filled < BLOCK_SIZE:
-                position = min(position, index * BLOCK_SIZE + (page.filled if page else 0))
-            index -= 1
-        return position
 
     def _page(self, table: BlockTable, index: int) -> Slot | None:
         return self.pool.cached(table.blocks[index]).get(())

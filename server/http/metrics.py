@@ -20,9 +20,11 @@ _BUCKETS = [round(step * 10.0**decade, 4) for decade in range(-3, 3) for step in
 _GAUGES = {
     "vllm:num_requests_running": ("Sequences that hold a row.", "running"),
     "vllm:num_requests_waiting": ("Sequences in the queue.", "waiting"),
-    "vllm:kv_cache_usage_perc": ("The share of KV blocks that are held, from 0 to 1.", "kv_usage"),
+    "vllm:kv_cache_usage_perc": ("The share of KV blocks or of slots that is held, whichever is larger.", "kv_usage"),
     "trueodds:kv_blocks_held": ("KV blocks that running sequences hold.", "blocks_held"),
     "trueodds:kv_blocks": ("KV blocks in the pool.", "blocks_total"),
+    "trueodds:slots_held": ("Recurrent states, or windows' pages, that running sequences hold.", "slots_held"),
+    "trueodds:slots": ("Recurrent states, or windows' pages, in their pool.", "slots_total"),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("Prompt tokens, cached ones included.", "prompt_tokens"),
@@ -106,7 +108,7 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = asdict(self.read_stats())
-        stats["kv_usage"] = stats["blocks_held"] / max(stats["blocks_total"], 1)
+        stats["kv_usage"] = max(stats[f"{it}_held"] / max(stats[f"{it}_total"], 1) for it in ("blocks", "slots"))
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (description, attribute) in table.items():
                 family = kind(name, description, labels=["model_name"])

@@ -8,7 +8,9 @@ import pytest
 from tests.engine.models.driving import EVERYTHING, WINDOW, limit_capacity, plan_line, random_ids, run, serve
 from tests.engine.models.published import write_published
 from trueodds.engine import SamplingParams, StartupError, memory_plan
+from trueodds.engine.cache_needs import CacheNeeds
 from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.models.protocol import CacheShape
 from trueodds.engine.request import requests_for
 
 REPLY = SamplingParams(max_tokens=30, ignore_eos=True, seed=0, logprobs=2)
@@ -51,6 +53,34 @@ def test_the_next_turn_goes_on_from_the_reply(engine, kept, most):
     assert 0 <= computed_again(engine, [*history, 299, *random_ids(20, 1)], 300 + min(kept, 29), salt) <= most
 
 
+@pytest.mark.parametrize(("name", "sizes"), [(HYBRID, {"states": 8}), (WINDOWED, {"pages": 20})])
+def test_a_long_reply_does_not_cost_a_next_turn_that_drops_how_it_opened(name, sizes, folders, monkeypatch):
+    limit_capacity(monkeypatch, **sizes)
+    engine, prompt = serve(folders[name], **ROOMY | {"max_model_len": 1024}), random_ids(300)
+    engine.generate([prompt], replace(REPLY, max_tokens=600), "think")
+    assert 0 <= computed_again(engine, [*prompt[:-4], 299, *random_ids(20, 1)], 296, "think") <= 12
+
+
+@pytest.mark.parametrize(("name", "sizes"), [(HYBRID, {"states": 5}), (WINDOWED, {"pages": 13})])
+def test_tokens_that_are_computed_again_do_not_count_as_cached(name, sizes, folders, monkeypatch):
+    limit_capacity(monkeypatch, **sizes)
+    engine, prompt = serve(folders[name], **ROOMY), random_ids(200)
+    engine.generate([prompt, *(random_ids(200, seed) for seed in range(1, 9))], REPLY)
+    [one_token] = engine.generate([prompt], replace(REPLY, max_tokens=1))
+    before = engine.stats().computed_tokens
+    [reply] = engine.generate([prompt], replace(REPLY, seed=1))
+    computed = engine.stats().computed_tokens - before - (REPLY.max_tokens - 1)
+    assert (one_token.cached_tokens, reply.cached_tokens, computed) == (200, 0, 200)
+
+
+def test_of_a_long_prompt_s_snapshots_the_last_are_kept(folders, monkeypatch):
+    limit_capacity(monkeypatch, states=12)
+    engine, prompt = serve(folders[HYBRID], **ROOMY | {"max_num_batched_tokens": 512}), random_ids(500)
+    engine.generate([prompt], replace(REPLY, max_tokens=1), "long")
+    engine.generate([random_ids(200, 1)], replace(REPLY, max_tokens=1), "long")
+    assert computed_again(engine, [*prompt[:450], 299], 450, "long") == 450 % 64
+
+
 @pytest.mark.parametrize("shared", [63, 255, 256, 290])
 def test_a_second_question_computes_little_of_the_prefix_and_a_third_none(engine, shared):
     first, second, third = ([*random_ids(shared), 260 + seed, *random_ids(40, seed)] for seed in range(3))
@@ -88,6 +118,7 @@ def test_a_sequence_holds_only_the_pages_of_its_window(folders):
     while engine.busy:
         engine.step()
         held.append(len(sequence.block_table.held))
+        assert engine.stats().slots_held == held[-1] < engine.stats().slots_total
     assert max(held) == 3
     assert f"holds its last {WINDOW}" in plan_line(engine, "Windows' KV")
 
@@ -104,6 +135,14 @@ def test_states_are_in_the_plan_and_bound_the_sequences(folders):
     state_bytes = 3 * 4 * (6 * 72 * 72 + 3 * (2 * 2 + 6) * 72)
     assert plan.capacity.states == 2**22 // state_bytes == 2 * plan.max_num_seqs
     assert dict(plan.summary)["Recurrent state"].startswith(f"{plan.capacity.states} of 0.381 MiB")
+
+
+@pytest.mark.parametrize("shape", [CacheShape(2**16, state_bytes=2**27), CacheShape(2**15, 2**19, 1024)], ids=str)
+def test_beside_a_very_long_context_more_memory_gives_more_slots(shape):
+    needs = CacheNeeds(shape, True, 0, 262144, 512, 256, None)
+    slots = [sum(needs.divide(size * 2**30, whole_context=False)[1:]) for size in (4, 6, 8, 12, 16, 32)]
+    assert slots == sorted(set(slots))
+    assert needs.longest(needs.divide(needs.comfortable_bytes, whole_context=False)) >= 262144
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,11 @@ def test_what_cannot_run_is_refused_in_one_line(tiny_folder, settings, words):
     assert "\n" not in str(refusal.value)
 
 
-def test_weights_that_do_not_fit_are_refused_before_they_are_read(tiny_folder, monkeypatch):
+@pytest.mark.parametrize(("quantization", "remedy"), [(None, " or EngineConfig.quantization=int8"), ("int8", "")])
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(quantization, remedy, tiny_folder, monkeypatch):
     monkeypatch.setattr(memory_plan, "free_memory", lambda own_limit: 1000)
-    with pytest.raises(StartupError, match="The weights need"):
-        Engine(EngineConfig(tiny_folder, device="cpu"))
+    with pytest.raises(StartupError, match=f"The weights need .*: try a smaller model{remedy}.$"):
+        Engine(EngineConfig(tiny_folder, device="cpu", quantization=quantization))
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(tiny_folder):

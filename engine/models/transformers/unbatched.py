@@ -106,12 +106,12 @@ class UnbatchedModel:
 
 
 def _tensor_bytes(value: object, seen: set[int]) -> int:
-    """Of all the tensors that `value` holds, however deep."""
+    """Of all the floats that `value` holds in tensors, however deep. Integers are only counters."""
     if id(value) in seen or isinstance(value, type):
         return 0
     seen.add(id(value))
     if isinstance(value, Tensor):
-        return value.nbytes
+        return value.nbytes if value.is_floating_point() else 0
     if isinstance(value, list | tuple):
         return sum(_tensor_bytes(item, seen) for item in value)
     members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

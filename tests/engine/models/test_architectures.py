@@ -200,6 +200,12 @@ def test_a_preempted_sequence_goes_on_correctly(name, tmp_path, monkeypatch):
     assert worst_error(runs, transformers_model(folder)) < 1e-4
 
 
+def test_a_cache_s_counters_are_no_recurrent_state(tmp_path):
+    engine = serve(write_small(tmp_path, "llama4_text", **LLAMA4))
+    assert plan_line(engine, "Model path").startswith("unbatched")
+    assert engine.plan.capacity.states == 0
+
+
 def test_an_unbatched_model_runs_only_as_many_sequences_as_it_has_states_for(tmp_path):
     folder = write_small(tmp_path, "mamba", state_size=512)
     engine = serve(folder, max_num_seqs=None, max_num_batched_tokens=None)
