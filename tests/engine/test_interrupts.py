@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.models.published import PUBLISHED, write_published
 from tests.tiny import write_checkpoint
 from trueodds.engine import AsyncEngine, Engine, EngineConfig, SamplingParams, runner
 
@@ -27,8 +28,8 @@ def odds(engine, number):
     return [[(each.token_id, each.logprob) for each in (*one.prompt_logprobs, *one.logprobs)] for one in choices]
 
 
-def interrupted(engine, number, lines):
-    """Raises KeyboardInterrupt after `lines` lines of the engine's code. False if it has fewer to run."""
+def interrupted(engine, number, lines, where):
+    """Raises KeyboardInterrupt after `lines` lines of the code at `where`. False if it has fewer to run."""
 
     def trace(frame, event, _):
         nonlocal lines
@@ -36,7 +37,7 @@ def interrupted(engine, number, lines):
         if lines == 0:
             raise KeyboardInterrupt
         # An exception in a weak reference's callback or in a generator's clean-up would only be printed.
-        return trace if frame.f_code.co_filename.startswith(ENGINE) and frame.f_code.co_name != "<genexpr>" else None
+        return trace if frame.f_code.co_filename.startswith(where) and frame.f_code.co_name != "<genexpr>" else None
 
     sys.settrace(trace)
     try:
@@ -48,14 +49,23 @@ def interrupted(engine, number, lines):
     return False
 
 
-@pytest.mark.parametrize(("family", "stride"), [("llama", 23), ("bloom", 211)])
-def test_the_same_prompt_is_right_wherever_the_last_one_was_interrupted(tmp_path, family, stride):
-    folder = write_checkpoint(tmp_path, family)
+@pytest.mark.parametrize(
+    ("family", "part", "stride"),
+    [
+        ("llama", "", 23),
+        ("LFM2-1.2B", "", 97),
+        ("gpt-oss-20b", "", 97),
+        ("bloom", "", 211),
+        ("bloom", "/models/transformers/network.py", 1),
+    ],
+)
+def test_the_same_prompt_is_right_wherever_the_last_one_was_interrupted(tmp_path, family, part, stride):
+    folder = (write_published if family in PUBLISHED else write_checkpoint)(tmp_path, family)
     engine, undisturbed = load(folder), load(folder)
     number = 0
-    while interrupted(engine, number, 1 + number * stride):
+    while interrupted(engine, number, 1 + number * stride, ENGINE + part):
         stats = engine.stats()
-        assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
+        assert (stats.running, stats.waiting, stats.blocks_held, stats.slots_held) == (0, 0, 0, 0)
         assert odds(engine, number) == odds(undisturbed, number), f"after {1 + number * stride} lines"
         number += 1
     assert number > 5

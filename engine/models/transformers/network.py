@@ -34,6 +34,9 @@ class Network:
             pack_linears(self.model, kernels, weight_dtype, lossless=weight_dtype == checkpoint.weights.dtype)
         self._head = self.model.get_output_embeddings()
         self.hidden_size: int = self._head.in_features
+        # The hook stays, and each call says what it wants of it: Ctrl-C could leave behind one that came and went.
+        self._taken: list[Tensor] | None = None
+        self._head.register_forward_pre_hook(self._before_head)
         # Models scale, cap and trim their logits under many names, so what follows the head is measured.
         small, huge = self._after_head(torch.tensor(2.0**-12)), self._after_head(torch.tensor(1e30))
         self.vocab_size = len(small)
@@ -45,23 +48,25 @@ class Network:
 
     def own_logits(self, ids: Tensor, **inputs: Any) -> Tensor:
         """ids [T] to fp32 [T, vocab_size], by the model's own forward with nothing cut or cached."""
+        self._taken = None
         logits: Tensor = self.model(input_ids=ids.long()[None], use_cache=False, **inputs).logits
         return logits[0].float()
 
     def hidden(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """ids [T] to the head's input [T, hidden_size], and the model's output for the sake of its cache."""
-        taken: list[Tensor] = []
-
-        def take(_: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            taken.append(arguments[0])
-            return arguments[0][:, :0]
-
-        with self._head.register_forward_pre_hook(take):
-            output = self.model(input_ids=ids.long()[None], **inputs)
-        return taken[0][0].to(self.dtype), output
+        self._taken = []
+        output = self.model(input_ids=ids.long()[None], **inputs)
+        return self._taken[0][0].to(self.dtype), output
 
     def logits(self, hidden: Tensor) -> Tensor:
+        self._taken = None
         return self._finish(self._head(hidden.to(self._head_dtype)).float()).contiguous()
+
+    def _before_head(self, _: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        if self._taken is None:
+            return arguments[0]
+        self._taken.append(arguments[0])
+        return arguments[0][:, :0]
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits[..., : self.vocab_size] * self._scale
