@@ -4,6 +4,8 @@ import pytest
 
 from tests.server.http.guarded import KEY, OTHER_KEY, ask
 from tests.server.process import metric, samples_of, slow_stream, strict_json, wait_for, wait_until_idle
+from trueodds.engine import EngineStats
+from trueodds.server.http.metrics import Metrics
 
 SECRET = "my private diagnosis"
 
@@ -39,6 +41,15 @@ def test_metrics_count_what_replies_report_under_vllms_names(client):
     assert expected["prefix_cache_hits_total"] > 0
     assert {name: total - before[name] for name, total in totals().items()} == expected
     assert all(s.labels["model_name"] == "tiny" for s in samples_of(client) if s.name.startswith("vllm:"))
+
+
+@pytest.mark.parametrize(("held", "total", "usage"), [(0, 0, 0.25), (1, 10, 0.25), (9, 10, 0.9)])
+def test_the_cache_s_usage_is_that_of_its_fuller_pool(held, total, usage):
+    metrics = Metrics("tiny")
+    metrics.router(lambda: EngineStats(blocks_held=2, blocks_total=8, slots_held=held, slots_total=total))
+    values = {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
+    names = ("trueodds:slots_held", "trueodds:slots", "vllm:kv_cache_usage_perc")
+    assert [values[name] for name in names] == [held, total, usage]
 
 
 def test_a_client_that_leaves_is_counted_as_an_abort(client):
