@@ -3,14 +3,14 @@ PEERS ?= llamacpp openvino vllm
 .PHONY: bench
 
 # A peer that does not install here is left out of the race, with a line that says so.
-bench: install
+bench: install $(if $(PEERS),format-tools)
 	@for peer in $(PEERS); do $(MAKE) -s .venv-$$peer/installed || echo "$$peer did not install, and is left out."; done
 	$(BIN)/python -m benchmarks.run $(if $(PEERS),,--no-peers) $(ARGS)
 
 # Compiles llama.cpp for this processor, in about 5 minutes.
 .venv-llamacpp/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet llama-cpp-python==0.3.38 gguf safetensors
+	$(@D)/bin/pip install --quiet llama-cpp-python==0.3.38
 	touch $@
 
 # Its telemetry goes before anything can import it. PyPI's torchvision does not import beside a CPU-only torch.

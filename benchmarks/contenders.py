@@ -8,19 +8,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import psutil
-from huggingface_hub import hf_hub_download
 
+from benchmarks import llama_tools
 from benchmarks.client import Client, together
 from benchmarks.divergence import LISTED, Logprobs, listed_logprobs
 from benchmarks.workloads import LOADED_FIELDS, MODEL, Generation, Scoring
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.host import usable_cores
 
 ROOT = Path(__file__).parent.parent
@@ -151,22 +153,31 @@ def vllm(dtype: str, model: str) -> Iterator[Server]:
 
 
 def llama_cpp(weights: str, model: str, greedy: bool = False) -> AbstractContextManager[Library]:
-    write = [str(LLAMA_CPP / "bin/python"), str(PEERS / "write_gguf.py"), _model_folder(model), weights]
-    file = _converted(LLAMA_CPP / f"{Path(model).name}-{weights}", write)
-    return _drive(LLAMA_CPP, "drive_llama_cpp.py", file, *(["--greedy"] if greedy else []))
+    return _drive(LLAMA_CPP, "drive_llama_cpp.py", gguf_file(weights, model), *(["--greedy"] if greedy else []))
+
+
+def gguf_file(kind: str, model: str) -> Path:
+    write = partial(llama_tools.convert, Path(_model_folder(model)), kind)
+    if kind not in ("F16", "BF16", "Q8_0"):
+        write = partial(llama_tools.quantize, gguf_file("BF16", model), kind)
+    return _converted(llama_tools.TOOLS / f"{Path(model).name}-{kind}.gguf", write)
 
 
 def openvino(weights: str, model: str) -> AbstractContextManager[Library]:
     export = [str(OPENVINO / "bin/optimum-cli"), "export", "openvino", "--model", _model_folder(model)]
     export += ["--task", "text-generation-with-past", "--weight-format", weights]
-    return _drive(OPENVINO, "drive_openvino.py", _converted(OPENVINO / f"{Path(model).name}-{weights}", export))
+
+    def write(out: Path) -> None:
+        subprocess.run([*export, str(out)], check=True, stdout=sys.stderr, env=os.environ | _QUIET)
+
+    return _drive(OPENVINO, "drive_openvino.py", _converted(OPENVINO / f"{Path(model).name}-{weights}", write))
 
 
-def _converted(path: Path, command: Sequence[str]) -> Path:
-    """Runs `command` with a path to write, unless it has run to its end before."""
+def _converted(path: Path, write: Callable[[Path], None]) -> Path:
+    """Calls `write` with a path, unless it has run to its end before."""
     if not path.exists():
         unfinished = path.with_name(f"{path.name}.part")
-        subprocess.run([*command, str(unfinished)], check=True, stdout=sys.stderr, env=os.environ | _QUIET)
+        write(unfinished)
         unfinished.rename(path)
     return path
 
@@ -229,5 +240,4 @@ def _connect(port: int) -> Client | None:
 
 
 def _model_folder(model: str) -> str:
-    """The snapshot that trueodds has fetched by now."""
-    return str(Path(hf_hub_download(model, "model.safetensors")).parent)
+    return str(Checkpoint.open(model).folder)

@@ -16,17 +16,18 @@ from numpy.typing import NDArray
 
 from trueodds.engine.host import usable_cores
 from trueodds.ops.cpu import emit
-from trueodds.ops.cpu.formats import FORMATS, PANEL, Format, choose_format
+from trueodds.ops.cpu.formats import PANEL, Layout
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.products import FLOATS, FP32, WORDS
+from trueodds.ops.cpu.routines import choose_layout
 from trueodds.ops.cpu.simd import load, prefetch, reduce_sum, splat
 from trueodds.ops.cpu.target import LANES
 from trueodds.ops.protocol import Arithmetic
 
-LAYOUTS: dict[Arithmetic, Format] = {
-    "fp32": choose_format(torch.bfloat16, "fp32"),
-    "bf16": choose_format(torch.bfloat16, "bf16"),
-    "int8": choose_format(torch.int8, "int8"),
+LAYOUTS: dict[Arithmetic, Layout] = {
+    "fp32": choose_layout(torch.bfloat16, "fp32"),
+    "bf16": choose_layout(torch.bfloat16, "bf16"),
+    "int8": choose_layout(torch.int8, "int8"),
 }
 _CHAINS, _ROUNDS = 12, 10_000_000
 
@@ -79,13 +80,14 @@ def measure_machine() -> Machine:
     floats = np.ones((cores, max(2**27 // cores, 2**24)), np.float32)  # Far larger than any cache.
     reads = max(_runs_a_second(partial(_read, floats, streams), cores) for streams in (1, 2, 4))
 
-    def peak(layout: Format) -> float:
-        runs = _runs_a_second(
-            lambda core: _multiply(FORMATS.index(layout), np.zeros((_CHAINS + 1) * LANES, np.int32)), cores
-        )
+    def peak(index: int, layout: Layout) -> float:
+        runs = _runs_a_second(lambda core: _multiply(index, np.zeros((_CHAINS + 1) * LANES, np.int32)), cores)
         return runs * _ROUNDS * _CHAINS * LANES * layout.product.per_lane * 2 / 1e9
 
-    return Machine(reads * floats[0].nbytes / 1e9, {name: peak(layout) for name, layout in LAYOUTS.items()})
+    return Machine(
+        reads * floats[0].nbytes / 1e9,
+        {name: peak(*own) for name, own in zip(LAYOUTS, enumerate(LAYOUTS.values()), strict=True)},
+    )
 
 
 def median_machine(machines: Sequence[Machine]) -> Machine:
@@ -122,17 +124,18 @@ def _read(rows: NDArray[np.float32], streams: int, core: int) -> float:
 
 
 @jit
-def _multiply(format_index: int, memory: NDArray[np.int32]) -> None:
-    _chains(format_index, memory.ctypes.data)
+def _multiply(layout_index: int, memory: NDArray[np.int32]) -> None:
+    _chains(layout_index, memory.ctypes.data)
 
 
 @emit.primitive
-def _chains(typing: Any, format_index: Any, address: Any) -> emit.Definition:
+def _chains(typing: Any, layout_index: Any, address: Any) -> emit.Definition:
     """Independent chains of a format's product, all in registers. Each sum is its own factor, so nothing is hoisted."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for case in emit.cases(builder, values[0], [*dict.fromkeys(map(FORMATS.index, LAYOUTS.values()))]):
-            product, kind = FORMATS[case].product, FORMATS[case].sums
+        products = [layout.product for layout in LAYOUTS.values()]
+        for case in emit.cases(builder, values[0], range(len(products))):
+            product, kind = products[case], WORDS if products[case].numbers.startswith("int") else FLOATS
             x, *places = (emit.offset(builder, values[1], 4 * LANES * at) for at in range(_CHAINS + 1))
             word = emit.read(builder, x, WORDS)
             cells = [cgutils.alloca_once_value(builder, emit.read(builder, place, kind)) for place in places]

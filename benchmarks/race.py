@@ -31,7 +31,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
             pass
     entries += peer_entries(MODEL, every_setting=True) if peers else []
     entries += [Entry(name, 16, partial(contenders.running_at, url)) for name, url in urls.items()]
-    results, machines = _Results(MODEL), []
+    results, machines = Results(MODEL), []
     with ExitStack() as stack:
         field = {entry.name: stack.enter_context(entry.start()) for entry in entries}
         latencies = {name: _latencies(contender) for name, contender in field.items()}
@@ -49,7 +49,7 @@ def race(rounds: int, peers: bool, urls: Mapping[str, str]) -> tuple[str, Standi
     parts = [
         f"{processor()} In this run it read {machine.read_gbps:.1f} GB/s, and its peak in GOP/s was {peaks}. "
         + medians(rounds),
-        _throughput(entries, standings, _limits(entries, standings, machine)),
+        throughput(entries, standings, _limits(entries, standings, machine)),
         table(head, ([name, *map(figure, row)] for name, row in latencies.items())),
     ]
     return "\n\n".join(parts), standings
@@ -59,18 +59,18 @@ def large_race(peers: bool) -> tuple[str, Standings]:
     """Each workload runs once."""
     entries = our_entries(LARGE_MODEL) + (peer_entries(LARGE_MODEL, every_setting=False) if peers else [])
     standings = _one_at_a_time(LARGE_MODEL, entries, rounds=1)
-    return f"{processor()}\n\n{_throughput(entries, standings, [])}", standings
+    return f"{processor()}\n\n{throughput(entries, standings, [])}", standings
 
 
 def mixture_race(rounds: int, peers: bool) -> str:
     entries = our_entries(MIXTURE) + (peer_entries(MIXTURE, every_setting=True, mixture=True) if peers else [])
     standings = _one_at_a_time(MIXTURE, entries, rounds)
-    return f"{processor()} {medians(rounds)}\n\n{_throughput(entries, standings, [])}"
+    return f"{processor()} {medians(rounds)}\n\n{throughput(entries, standings, [])}"
 
 
 def _one_at_a_time(model: str, entries: Sequence[Entry], rounds: int) -> Standings:
     """For contenders that would not fit in memory together."""
-    results = _Results(model)
+    results = Results(model)
     for entry in entries:
         with entry.start() as contender:
             results.compare(entry.name, contender)  # First, since it is also a warm-up.
@@ -80,7 +80,7 @@ def _one_at_a_time(model: str, entries: Sequence[Entry], rounds: int) -> Standin
     return results.standings()
 
 
-class _Results:
+class Results:
     def __init__(self, model: str) -> None:
         engine = Engine(EngineConfig(model, device="cpu"))
         self._ids = text_ids(engine)
@@ -125,7 +125,7 @@ def _latencies(contender: Contender) -> list[float | None]:
     return row
 
 
-def _throughput(entries: Sequence[Entry], standings: Standings, more: list[list[str]]) -> str:
+def throughput(entries: Sequence[Entry], standings: Standings, more: list[list[str]]) -> str:
     rates, kl = standings
     rows = [
         [it.name, *(figure(own.get(it.name)) for own in rates.values()), f"{kl[it.name]:.1e}" if it.name in kl else "–"]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from benchmarks import hybrid, large_model, report, scoring_memory
 from benchmarks.costs import costs
+from benchmarks.gguf_race import gguf_race
 from benchmarks.growth import growth
 from benchmarks.race import large_race, mixture_race, race
 from benchmarks.sampler import sampler_costs
@@ -27,6 +28,7 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "race": _race,
     "large-race": lambda options: _charted("large-race", options, *large_race(options.peers)),
     "mixture-race": lambda options: mixture_race(options.rounds, options.peers),
+    "gguf-race": lambda options: gguf_race(options.rounds, options.peers),
     "hybrid": lambda options: hybrid.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from trueodds.engine.config import Arithmetic, EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.ops.protocol import Kernels
+from trueodds.ops.quantized import Coding, WeightFormat
+from trueodds.ops.quantizers import held_as
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.sampling.protocol import Sampler
 from trueodds.sampling.reference import ReferenceSampler
@@ -30,30 +32,41 @@ class Backend:
     portable_numbers: str = ""  # What its products multiply, if every processor gives them the same bits.
 
 
-def choose_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) -> Backend:
+def choose_backend(
+    config: EngineConfig, weight_dtype: torch.dtype, threads: int, coding: Coding | None = None
+) -> Backend:
+    """`coding` is the checkpoint's, if it is quantized."""
     if config.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("EngineConfig.device=cuda was given, but torch finds no CUDA device.")
     if config.device == "cpu" or not torch.cuda.is_available():
-        return _cpu_backend(config, weight_dtype, threads)
+        return _cpu_backend(config, weight_dtype, threads, coding)
     own_kv = ("auto", str(weight_dtype).removeprefix("torch."))
     if setting := config.chosen(quantization=(None,), arithmetic=(None,), kv_cache_dtype=own_kv):
         raise StartupError(f"{setting} runs on the CPU only: add EngineConfig.device=cpu, or drop it.")
     return cuda_backend(config, torch.device("cuda", torch.cuda.current_device()), weight_dtype)
 
 
-def _cpu_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) -> Backend:
+def _cpu_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int, coding: Coding | None) -> Backend:
     # Imported here, so that a start pays for only one of Numba and Triton.
-    from trueodds.ops.cpu.formats import choose_format
     from trueodds.ops.cpu.kernels import CpuKernels
+    from trueodds.ops.cpu.products import Product
+    from trueodds.ops.cpu.routines import choose_layout
     from trueodds.sampling.cpu.sampler import CpuSampler
 
-    asked, stored = config.arithmetic or "fp32", torch.int8 if config.weight_quantization else weight_dtype
+    def product_for(stored: WeightFormat, arithmetic: Arithmetic) -> Product:
+        quantization = replace(config, arithmetic=arithmetic).weight_quantization
+        return choose_layout(held_as(stored, quantization, None), arithmetic).product
+
+    asked = config.arithmetic or "fp32"
     kernels = CpuKernels(threads, asked, torch.float16 if config.float16_kv else torch.float32)
-    product = choose_format(stored, asked).product
+    # A quantized checkpoint may hold some matrices as floats.
+    product, of_floats = product_for(coding or weight_dtype, asked), product_for(weight_dtype, asked)
     line = str(product)
     if product.numbers != asked:
         line += f": the fastest here that are at least as exact as {asked}"
-    faster = [it for it in _NARROWER[asked] if choose_format(torch.int8 if it == "int8" else stored, it).product.fast]
+    if of_floats is not product:
+        line += f", and {of_floats.numbers} ones for matrices that are not quantized"
+    faster = [it for it in _NARROWER[asked] if product_for(coding or weight_dtype, it).fast]
     if faster:
         line += f". Faster on this processor, and less exact: EngineConfig.arithmetic={' or '.join(faster)}"
     return Backend(
@@ -61,7 +74,7 @@ def _cpu_backend(config: EngineConfig, weight_dtype: torch.dtype, threads: int) 
         lambda table: CpuSampler(table, kernels.workers),
         name=f"CPU kernels, {threads} thread{'s' * (threads > 1)}",
         arithmetic=line,
-        portable_numbers=product.numbers if product.numbers != "bf16" else "",
+        portable_numbers=of_floats.numbers if of_floats.numbers != "bf16" else "",
     )
 
 

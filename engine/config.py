@@ -7,16 +7,17 @@ Arithmetic = Literal["fp32", "bf16", "int8"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Device = Literal["auto", "cpu", "cuda"]
 KVCacheDType = Literal["auto", "float16", "float32"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     """A field left at None is sized from the model and the machine."""
 
-    model: str  # A hub name or a folder.
+    model: str  # A hub name, a folder, a GGUF file, or REPO:TAG for one on the hub.
     _: KW_ONLY
     revision: str | None = None
+    tokenizer: str | None = None  # A hub name or a folder, in place of the model's own.
     trust_remote_code: bool = False
     device: Device = "auto"
     dtype: DType = "auto"
@@ -36,7 +37,7 @@ class EngineConfig:
 
     @property
     def weight_quantization(self) -> Quantization | None:
-        return "int8" if self.arithmetic == "int8" else self.quantization
+        return self.quantization or ("int8" if self.arithmetic == "int8" else None)
 
     @property
     def float16_kv(self) -> bool:

@@ -50,21 +50,22 @@ class Engine:
         check_config(config)
         self.config = config
         report(f"Fetching {config.model}")
-        self.checkpoint = checkpoint = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
+        self.checkpoint = checkpoint = Checkpoint.open(
+            config.model, config.revision, config.trust_remote_code, config.tokenizer
+        )
         self._file_digests = start_digest(checkpoint.files)  # While the back end is imported.
         context = context_length(config, checkpoint)
         dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         threads = config.threads or usable_cores()
 
         report("Compiling kernels (cached after the first start)")
-        backend = backend or choose_backend(config, dtype, threads)
-        stored = torch.int8 if config.weight_quantization else dtype
+        backend = backend or choose_backend(config, dtype, threads, checkpoint.weights.coding)
 
         report("Loading weights")
         try:
             vet = partial(check_fit, config, backend.kernels, context)
-            model, (parameters, weight_bytes, _) = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
-            weights = describe_weights(parameters, stored, weight_bytes)
+            model, footprint = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
+            weights = describe_weights(checkpoint, backend.kernels, footprint)
             self.plan = plan = make_plan(config, backend, model, context, weights)
             report("Warming up")
             runner = Runner(model, backend, plan, checkpoint.token_limit)
@@ -74,8 +75,8 @@ class Engine:
         torch.set_num_threads(1 if model.kernels_only else threads)
 
         self.vocab_size = model.vocab_size
-        self._formats = backend, model, dtype, stored
-        balance = _ROWS_PER_WEIGHT_BYTE * weight_bytes / parameters
+        self._formats = backend, model, dtype, config.weight_quantization
+        balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
         scheduler = partial(
             Scheduler,
             blocks=plan.capacity.blocks,

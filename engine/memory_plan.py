@@ -1,6 +1,6 @@
 """The plan: how the engine's memory is divided, from the model and the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -87,8 +87,13 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
     free = _free_bytes(config, device)
     sizes = f"The weights need {_size(weight_bytes)} and {_is_free(config, device, free)}"
     if weight_bytes > free:
-        can_narrow = device.type == "cpu" and footprint.sizes is not None and not config.weight_quantization
-        remedy = "a smaller model" + (" or EngineConfig.quantization=int8" if can_narrow else "")
+        remedy = "a smaller model"
+        if device.type != "cpu" and kernels.dtype == torch.float32:
+            remedy += " or EngineConfig.dtype=bfloat16"
+        elif (
+            device.type == "cpu" and footprint.sizes and footprint.census.has_floats and not config.weight_quantization
+        ):
+            remedy += " or EngineConfig.quantization=int8"
         raise StartupError(f"{sizes}: try {remedy}.")
     if footprint.sizes is not None:
         try:
@@ -97,7 +102,9 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
             raise StartupError(f"{error} {sizes} before they load.") from None
 
 
-def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int, weights: str) -> MemoryPlan:
+def make_plan(
+    config: EngineConfig, backend: Backend, model: Model, context: int, weights: Sequence[tuple[str, str]]
+) -> MemoryPlan:
     """Call it with the weights loaded, so that what is free is free for the cache."""
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
@@ -111,7 +118,7 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
     summary = (
         ("Device", f"{card}: {backend.name}"),
         ("Model path", model.description),
-        ("Weights", weights if model.kernels_only else f"{weights} or more"),  # torch may hold some wider.
+        *weights,
         *([("Arithmetic", backend.arithmetic)] if backend.arithmetic and model.kernels_only else []),
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
         *_cache_lines(needs, capacity, kernels.kv_dtype),
@@ -122,8 +129,16 @@ def make_plan(config: EngineConfig, backend: Backend, model: Model, context: int
     return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, capacity, speculation, summary)
 
 
-def describe_weights(parameters: int, format: torch.dtype, size: int) -> str:
-    return f"{parameters / 1e6:,.0f} M parameters, {_name(format)}, {_size(size)}"
+def describe_weights(checkpoint: Checkpoint, kernels: Kernels[Any, Any], footprint: Footprint) -> list[tuple[str, str]]:
+    """The plan's lines about them."""
+    census, size, tuned = footprint
+    line = f"{census.parameters / 1e6:,.0f} M parameters, {census.describe(kernels)}, {_size(size)}"
+    lines = [("Weights", line if tuned else f"{line} or more")]  # torch may hold some wider.
+    if checkpoint.is_gguf:
+        lines.insert(0, ("File", checkpoint.path.name))
+    if checkpoint.weights.meant_for_rounded_activations:
+        lines.append(("Activations", "not rounded as the quantization_config has them: only its weights are used"))
+    return lines
 
 
 def _batch_limits(config: EngineConfig, device: torch.device) -> tuple[_Defaults, int, int]:

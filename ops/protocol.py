@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from trueodds.ops.batch import Batch, Spans
+from trueodds.ops.quantized import Quantized, Rows, WeightFormat
+from trueodds.ops.quantizers import Quantization, held_as
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,18 @@ UNIT_EPS = 1e-6  # The delta rule divides a query or a key by sqrt(its squared l
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Weights [N, K] on the host, as `parts` [n, K] of any strides to be stacked. They are bf16, fp16 or fp32."""
+    """Weights [N, K] on the host, as `parts` [n, K] of any strides to be stacked. They are floats, or quantized."""
 
-    parts: Sequence[Tensor]
+    parts: Sequence[Rows]
     bias: Tensor | None = None  # [N]
     activation: Activation | None = None  # After the bias.
     gated: bool = False  # The parts are a gate and an up projection. The result is activation(gate) * up, N / 2 wide.
-    quantization: Literal["int8"] | None = None  # On the CPU only.
-    rounded_to: torch.dtype | None = None  # First of all, as it is packed, so that no rounded copy is ever held.
+    quantization: Quantization | None = None  # Of floats, on the CPU only.
+    rounded_to: torch.dtype | None = None  # Of floats, as they are packed, so that no rounded copy is ever held.
 
-    @property
-    def format(self) -> torch.dtype:
-        """What a weight is stored as, by a back end that keeps each matrix in a format of its own."""
-        if self.quantization:
-            return torch.int8
-        return self.rounded_to or reduce(torch.promote_types, (part.dtype for part in self.parts))
+    def format_of(self, part: Rows) -> WeightFormat:
+        """What its weights become, for a back end that keeps each matrix in a format of its own."""
+        return held_as(part.coding if isinstance(part, Quantized) else part.dtype, self.quantization, self.rounded_to)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +161,10 @@ class Kernels(Protocol[Weight, Pool]):
     def pack_experts(self, matrices: Sequence[Matrix]) -> Weight:
         """As `pack`, for matrices that differ only in their values."""
 
-    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
+    def held_format(self, format: WeightFormat) -> WeightFormat:
+        """What `pack` makes of it."""
+
+    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
         """About how much memory `pack` takes for so many parameters."""
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> Pool:

@@ -21,6 +21,7 @@ from trueodds.ops.protocol import (
     Matrix,
     Norm,
 )
+from trueodds.ops.quantized import WeightFormat, as_floats
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
     if (into.bias is None) != (matrix.bias is None):
         raise ValueError("Only one of the matrix and the weight that it is to fill has a bias.")
     for target, part in zip(into.matrix.split(heights), matrix.parts, strict=True):
-        target.copy_(part.detach().to(dtype=matrix.rounded_to))
+        target.copy_(as_floats(part).to(dtype=matrix.rounded_to))
     if into.bias is not None and matrix.bias is not None:
         into.bias.copy_(matrix.bias.detach())
     return into
@@ -90,7 +91,10 @@ class ReferenceKernels:
     def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
         return pack_dense_experts(matrices, self.device, self.dtype)
 
-    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
+    def held_format(self, format: WeightFormat) -> WeightFormat:
+        return self.dtype
+
+    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> DensePool:

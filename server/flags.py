@@ -55,7 +55,8 @@ _network = _panel("Network and access")
 _operation = _panel("Operation")
 _limit = _panel("Limits")
 _cluster = _panel("Cluster")
-_MODEL = typer.Argument(help="A Hugging Face name, or a folder.", metavar="MODEL", envvar="TRUEODDS_MODEL")
+_MODEL_HELP = "A Hugging Face name, a folder, a GGUF file, or REPO:Q4_K_M for one on the hub."
+_MODEL = typer.Argument(help=_MODEL_HELP, metavar="MODEL", envvar="TRUEODDS_MODEL")
 _COUNT = {"min": 1, "metavar": "N"}
 _SECONDS = {"min": 0.001, "max": 86_400, "metavar": "SECONDS"}
 _FILE = {"exists": True, "dir_okay": False, "metavar": "FILE"}
@@ -68,6 +69,9 @@ class ServeFlags:
     model: Annotated[str, _MODEL]
 
     revision: Annotated[str | None, _model("The branch, tag or commit to load.", metavar="REF")] = None
+    tokenizer: Annotated[
+        str | None, _model("A Hugging Face name or a folder, whose tokenizer replaces the model's.", metavar="NAME")
+    ] = None
     served_model_name: Annotated[str | None, _model("The model's name in the API. Default: MODEL.", metavar="NAME")] = (
         None
     )
@@ -77,7 +81,9 @@ class ServeFlags:
     dtype: Annotated[
         DType, _model("The weights' width: bfloat16, float16, float32, or auto for the checkpoint's.", metavar="TYPE")
     ] = EngineConfig.dtype
-    quantization: Annotated[Quantization | None, _model("Quantize the weights while loading, on the CPU.")] = None
+    quantization: Annotated[
+        Quantization | None, _model("Quantize the weights while loading, on the CPU: int8 or int4.", metavar="TYPE")
+    ] = None
     max_model_len: Annotated[
         int | None, _model("The context, in tokens. Default: the model's, if memory allows.", **_COUNT)
     ] = None
@@ -98,7 +104,7 @@ class ServeFlags:
     arithmetic: Annotated[
         Arithmetic | None,
         _engine(
-            "The CPU's matrix products: fp32 (the default), bf16, or int8, which quantizes the weights.", metavar="KIND"
+            "The CPU's matrix products: fp32 (the default), bf16, or int8, which quantizes floats.", metavar="KIND"
         ),
     ] = None
     kv_cache_dtype: Annotated[
@@ -280,3 +286,30 @@ class ClusterFlags(ServeFlags):
             raise StartupError(f"--max-replicas must be at least --replicas ({self.replicas}).")
         if self.ssl_ca_certs:
             raise StartupError("Ray Serve cannot require client certificates; use a proxy in place of --ssl-ca-certs.")
+
+
+_both, _second = _panel("Both models"), _panel("MODEL_B alone")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareFlags:
+    """Measure on a text how far MODEL_B's odds are from MODEL_A's: what a quantized file costs, for one."""
+
+    model_a: Annotated[str, typer.Argument(help=f"The reference. {_MODEL_HELP}", metavar="MODEL_A")]
+    model_b: Annotated[str, typer.Argument(help="The model to judge, with the same vocabulary.", metavar="MODEL_B")]
+    text: Annotated[Path, typer.Option(help="A text in UTF-8.", **_FILE)]
+    context: Annotated[int, typer.Option(help="The text is read in windows of so many tokens.", min=2, metavar="N")] = (
+        512
+    )
+    max_tokens: Annotated[int | None, typer.Option(help="Score only so many. Default: all.", **_COUNT)] = None
+    json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False
+
+    tokenizer: Annotated[str | None, _both("A tokenizer in place of the models' own.", metavar="NAME")] = None
+    trust_remote_code: Annotated[bool, _both("Run Python code that comes with them.", "--trust-remote-code")] = False
+    device: Annotated[Device, _both("cpu, cuda, or auto for a GPU if there is one.", metavar="KIND")] = "auto"
+    threads: Annotated[int | None, _both("CPU threads.", **_COUNT)] = None
+    kv_cache_memory: Annotated[int, _both("The memory for each one's KV.", **_bytes(2**30))] = 2**30
+
+    dtype: Annotated[DType, _second("As for serve.", metavar="TYPE")] = EngineConfig.dtype
+    quantization: Annotated[Quantization | None, _second("As for serve.", metavar="TYPE")] = None
+    arithmetic: Annotated[Arithmetic | None, _second("As for serve.", metavar="KIND")] = None

@@ -1,17 +1,30 @@
 """Everything about a model that is known before its weights are loaded."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers.configuration_utils import PreTrainedConfig
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-from trueodds.engine.checkpoint.hub import find_folder, has_tokenizer, small_files
-from trueodds.engine.checkpoint.settings import read_config, read_object, rope_settings, rope_switch, stated_eos_ids
+from trueodds.engine.checkpoint.failures import Unsupported, explained
+from trueodds.engine.checkpoint.hub import find_model, find_tokenizer, has_tokenizer, small_files
+from trueodds.engine.checkpoint.quantized.methods import decoded
+from trueodds.engine.checkpoint.settings import (
+    quantization_settings,
+    read_config,
+    read_object,
+    rope_settings,
+    rope_switch,
+    stated_eos_ids,
+)
 from trueodds.engine.checkpoint.tokenizer import read_tokenizer
 from trueodds.engine.checkpoint.weights import Weights, weight_files
+
+logger = logging.getLogger("trueodds.engine")
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.
@@ -20,36 +33,48 @@ _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
-    folder: Path
+    path: Path  # A folder, or a GGUF file.
+    files: list[Path]  # All that it is read from.
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase | None
     generation_config: dict[str, Any]
-    eos_token_ids: frozenset[int]  # Only those that the model has a logit for.
-    token_limit: int | None  # Ids from here up are padding. It may exceed the logits' width.
+    stated_eos_ids: frozenset[int]
     weights: Weights
     trust_remote_code: bool
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
-        """Takes a folder or a hub name, and downloads what is missing."""
-        folder = find_folder(
+    def open(
+        cls, model: str, revision: str | None = None, trust_remote_code: bool = False, tokenizer: str | None = None
+    ) -> "Checkpoint":
+        """Takes a path or a hub name, and downloads what is missing. `tokenizer` names another for that part."""
+        other = None if tokenizer is None else find_tokenizer(tokenizer, with_code=trust_remote_code)
+        path = find_model(
             model, revision, with_code=trust_remote_code, vet=lambda found: read_config(found, trust_remote_code)
         )
-        config = read_config(folder, trust_remote_code)
-        weights = Weights.open(folder)
-        generation = read_object(folder / "generation_config.json")
-        tokenizer = read_tokenizer(folder, config, trust_remote_code) if has_tokenizer(folder) else None
-        eos, limit = stated_eos_ids(folder), None
-        if tokenizer is not None:
-            limit = max(tokenizer.get_vocab().values()) + 1
-            eos |= {tokenizer.eos_token_id} - {None}
-        width = getattr(config.get_text_config(decoder=True), "vocab_size", None) or math.inf
-        eos = frozenset(token for token in eos if 0 <= token < width)
-        return cls(model, folder, config, tokenizer, generation, eos, limit, weights, trust_remote_code)
+        opened = (_open_folder if path.is_dir() else _open_gguf)(model, path, trust_remote_code, other)
+        if other is None:
+            return opened
+        return replace(opened, files=[*small_files(other, with_code=trust_remote_code), *opened.files])
 
     @property
-    def files(self) -> list[Path]:
-        return [*small_files(self.folder, with_code=self.trust_remote_code), *weight_files(self.folder)]
+    def folder(self) -> Path:
+        return self.path.parent if self.is_gguf else self.path
+
+    @property
+    def is_gguf(self) -> bool:
+        return not self.path.is_dir()
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """Only those that the model has a logit for."""
+        own = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        width = getattr(self.text_config, "vocab_size", None) or math.inf
+        return frozenset(token for token in (*self.stated_eos_ids, own) if token is not None and 0 <= token < width)
+
+    @cached_property
+    def token_limit(self) -> int | None:
+        """Ids from here up are padding. It may exceed the logits' width."""
+        return None if self.tokenizer is None else max(self.tokenizer.get_vocab().values()) + 1
 
     @property
     def text_config(self) -> PreTrainedConfig:
@@ -70,3 +95,44 @@ class Checkpoint:
     def default_positions(self) -> int:
         """The context unless one is asked for. It ends at LongRoPE's switch, past which the model runs unbatched."""
         return min(self.max_positions, rope_switch(self.text_config) or self.max_positions)
+
+
+def _open_folder(name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
+    config, weights = read_config(folder, trust_remote_code), Weights.open(folder)
+    if settings := quantization_settings(config):
+        with explained(f"Cannot use the quantization_config in {folder / 'config.json'}"):
+            try:
+                weights = decoded(weights, settings)
+            except Unsupported as error:
+                weights = replace(weights, undecoded=str(error))
+    generation, source = read_object(folder / "generation_config.json"), other_tokenizer or folder
+    tokenizer = read_tokenizer(source, config, trust_remote_code) if has_tokenizer(source) else None
+    files = [*small_files(folder, with_code=trust_remote_code), *weight_files(folder)]
+    return Checkpoint(
+        name, folder, files, config, tokenizer, generation, stated_eos_ids(folder), weights, trust_remote_code
+    )
+
+
+def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
+    # Imported here, so that other starts do not pay for it.
+    from trueodds.engine.checkpoint.gguf import config as settings
+    from trueodds.engine.checkpoint.gguf.header import Header
+    from trueodds.engine.checkpoint.gguf.tensors import read_weights
+    from trueodds.engine.checkpoint.gguf.tokenizer import Vocabulary
+
+    header, tokenizer = Header.read(file), None
+    with explained(f"Cannot serve {file}"):
+        config, vocabulary = settings.read_config(header), Vocabulary(header)
+        weights, eos = read_weights(header, config), frozenset(vocabulary.eos_token_ids())
+    with explained(f"Cannot use the tokenizer in {file}"):
+        if other_tokenizer is None:
+            tokenizer = vocabulary.tokenizer()
+        else:
+            tokenizer = read_tokenizer(other_tokenizer, config, trust_remote_code)
+            tokenizer.chat_template = tokenizer.chat_template or vocabulary.chat_template()
+            if (share := vocabulary.share_unlike(tokenizer)) > 0.05:
+                logger.warning(
+                    "%s spells %.0f%% of the ids otherwise than %s does.", other_tokenizer, 100 * share, file
+                )
+    generation = settings.generation_config(header)
+    return Checkpoint(name, file, header.files, config, tokenizer, generation, eos, weights, trust_remote_code)

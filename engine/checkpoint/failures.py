@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,12 @@ class Unsupported(Exception):
 
 def one_line(error: BaseException) -> str:
     return textwrap.shorten(str(error), 400, placeholder=" ...") or type(error).__name__
+
+
+def damaged(file: Path) -> str:
+    # In the hub's cache the file is a link, and a new download would only link to the same bytes.
+    stored = file.resolve() if file.is_symlink() else "it"
+    return f"{file} is truncated or damaged; delete {stored} and download it again"
 
 
 @contextmanager

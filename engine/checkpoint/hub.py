@@ -1,9 +1,12 @@
-"""From a hub name or a path to a folder on this machine."""
+"""From a hub name or a path to a folder or a file on this machine."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from glob import escape
 from pathlib import Path
 
-from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
 
 from trueodds.engine.checkpoint.failures import explained, one_line
 from trueodds.engine.checkpoint.weights import WEIGHT_NAMES, weight_files
@@ -22,6 +25,9 @@ _SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
+# What is published beside a model as GGUF: its image encoder, its draft models, its importance matrix.
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -33,16 +39,25 @@ def small_files(folder: Path, *, with_code: bool) -> list[Path]:
     return sorted({file for pattern in _small_patterns(with_code) for file in folder.glob(pattern) if file.is_file()})
 
 
-def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Callable[[Path], object]) -> Path:
-    """A cached model is served as it is, with no call to the hub. `vet` is called before weights are fetched."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
+def split_parts(file: Path) -> list[Path]:
+    """All the files of a GGUF model, in order. They need not exist."""
+    split = _SPLIT.fullmatch(file.name)
+    if not split or not int(split[2]):
+        return [file]
+    return [file.with_name(f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf") for part in range(int(split[2]))]
+
+
+def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callable[[Path], object]) -> Path:
+    """A folder, or a GGUF file. A cached model is served as it is, with no call to the hub.
+
+    `vet` is called with a folder before its weights are fetched.
+    """
+    if path := _local(model):
         return path
-    if path.is_file():
-        raise StartupError(f"{model} is a file. Give the folder that holds config.json and the weights.")
-    if model.startswith((".", "~")) or path.is_absolute() or len(path.parts) > 2:
-        raise StartupError(f"There is no folder {model}. Give a folder, or a hub name such as openai-community/gpt2.")
     with explained(f"Cannot get the model {model!r}"):
+        repository, colon, tag = model.partition(":")
+        if colon:
+            return _find_gguf(repository, tag, revision)
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(cached, str) and _is_complete(Path(cached).parent, with_code):
             return Path(cached).parent
@@ -57,6 +72,58 @@ def find_folder(model: str, revision: str | None, *, with_code: bool, vet: Calla
         return folder
 
 
+def find_tokenizer(name: str, *, with_code: bool) -> Path:
+    """A folder that has one. `name` may also be of the tokenizer.json in it."""
+    folder = _local(name)
+    if folder is None:
+        with explained(f"Cannot get the tokenizer {name!r}"):
+            folder = _cached(name, None)
+            if folder is None or not has_tokenizer(folder):
+                folder = _download(name, None, _small_patterns(with_code))
+    folder = folder.parent if folder.name == "tokenizer.json" else folder
+    if not has_tokenizer(folder):
+        raise StartupError(
+            f"EngineConfig.tokenizer must be a folder or a hub name with a tokenizer, and {name} is not."
+        )
+    return folder
+
+
+def _local(name: str) -> Path | None:
+    """None for what can only be a hub name."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return path
+    repository = name.partition(":")[0]
+    if name.startswith((".", "~", "/")) or len(Path(repository).parts) > 2 or repository.endswith(".gguf"):
+        raise StartupError(f"There is no folder or file {name}. Give one, or a hub name such as openai-community/gpt2.")
+    return None
+
+
+def _cached(repository: str, revision: str | None) -> Path | None:
+    with suppress(errors.LocalEntryNotFoundError):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+    return None
+
+
+def _find_gguf(repository: str, tag: str, revision: str | None) -> Path:
+    if folder := _cached(repository, revision):
+        cached = _tagged((file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")), tag)
+        if cached and all(part.is_file() for part in split_parts(folder / cached)):
+            return folder / cached
+    with _hub_errors(repository, revision):
+        files = [name for name in HfApi().list_repo_files(repository, revision=revision) if name.endswith(".gguf")]
+    if not (name := _tagged(files, tag)):
+        raise StartupError(f"{repository} has no GGUF file tagged {tag!r}. It has {', '.join(files) or 'none at all'}.")
+    return _download(repository, revision, [escape(part.as_posix()) for part in split_parts(Path(name))]) / name
+
+
+def _tagged(files: Iterable[str], tag: str) -> str | None:
+    """As in llama.cpp, a tag is a whole word of a name, in any case. The shortest name is that of the plainest file."""
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
+    found = [name for name in files if tag and word.search(name) and not _NOT_A_MODEL.search(Path(name).name)]
+    return min(sorted(found), key=len, default=None)
+
+
 def _small_patterns(with_code: bool) -> list[str]:
     return [*_SMALL_FILES, *(["*.py"] if with_code else [])]
 
@@ -68,9 +135,15 @@ def _is_complete(folder: Path, with_code: bool) -> bool:
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
+    with _hub_errors(model, revision):
         # `original/` holds the same model again, in its maker's own format.
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="original/*"))
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
@@ -82,7 +155,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision!r}.") from error
-    except errors.LocalEntryNotFoundError as error:
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         if constants.HF_HUB_OFFLINE:
             raise StartupError(f"{model} is not in the cache, and HF_HUB_OFFLINE forbids downloading it.") from error
         raise StartupError(

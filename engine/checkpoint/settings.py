@@ -35,11 +35,13 @@ def read_object(file: Path, *, for_transformers: bool = False) -> dict[str, Any]
 def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
     file = folder / "config.json"
     if not file.is_file():
-        raise StartupError(f"{folder} has no config.json. Give a whole transformers model, not GGUF or an adapter.")
+        raise StartupError(
+            f"{folder} has no config.json. Give a whole model, not an adapter; for GGUF, the file or REPO:Q4_K_M."
+        )
     stated = read_object(file, for_transformers=True)
     with explained(f"Cannot use {file}"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        _check_rope(stated.get("text_config") or stated, config.get_text_config(decoder=True), file)
+        check_rope(stated.get("text_config") or stated, config.get_text_config(decoder=True), file)
     # transformers would put a language model's head on either kind, and its logits would mean nothing.
     if config.is_encoder_decoder:
         raise StartupError(f"Cannot serve {folder}: {config.model_type} is an encoder-decoder, not a causal model.")
@@ -47,6 +49,12 @@ def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
         if architecture.endswith(_OTHER_TASKS):
             raise StartupError(f"Cannot serve {folder}: {architecture} does not predict the next token.")
     return config
+
+
+def quantization_settings(config: PreTrainedConfig) -> Any:
+    """Its `quantization_config`, or None."""
+    parts = config, config.get_text_config(decoder=True)
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
 
 
 def stated_eos_ids(folder: Path) -> frozenset[int]:
@@ -75,7 +83,7 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     return min((int(rope["original_max_position_embeddings"]) for rope in ropes), default=None)
 
 
-def _check_rope(stated: dict[str, Any], config: PreTrainedConfig, file: Path) -> None:
+def check_rope(stated: dict[str, Any], config: PreTrainedConfig, file: Path) -> None:
     for rope in rope_settings(config):
         for name in ("rope_theta", "factor", "original_max_position_embeddings"):
             if (value := rope.get(name)) is not None and not (type(value) in (int, float) and 0 < value < math.inf):

@@ -4,34 +4,58 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trueodds.engine.checkpoint.failures import explained
+from trueodds.engine.checkpoint.failures import damaged, explained
 from trueodds.engine.errors import StartupError
+from trueodds.ops.quantized import Coding, Rows, WeightFormat
 
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 # Masks and frequencies that old checkpoints saved, and that follow from the config.
 STALE_BUFFER = re.compile(r"\.(inv_freq|causal_mask|(attn|attention)\.(masked_)?bias)$")
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # Those that the kernels take.
+_DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    name: str  # In the file.
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None if it is not one of the three that the kernels take.
+    format: WeightFormat | None  # What `read` gives. None for a dtype that nothing here takes.
+    read: Callable[[], Rows]  # A view of the file where it can be, whose pages leave memory when it does.
+    kind: str = ""  # For people, if the file quantized it: Q4_K.
+    outputs_first: bool = False  # A matrix lies [outputs, inputs], even in a family that saves it the other way round.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A float that holds it, if it is quantized."""
+        return self.format.exact_dtype if isinstance(self.format, Coding) else self.format or torch.float64
 
 
 @dataclass(frozen=True)
 class Weights:
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, StoredTensor]  # By transformers' names.
+    name_in_file: Callable[[str], str] = str  # For telling people which tensor is missing.
+    meant_for_rounded_activations: bool = False
+    pickled: bool = False
+    undecoded: str = ""  # If they are quantized in a way that is left to transformers, a clause that says so.
 
     @classmethod
     def open(cls, folder: Path) -> "Weights":
@@ -42,11 +66,10 @@ class Weights:
         for file in files:
             if not file.is_file():
                 raise StartupError(f"{file} is missing, though the checkpoint's index lists it. Download it again.")
-            # In the hub's cache the file is a link, and a new download would only link to the same bytes.
-            stored = file.resolve() if file.is_symlink() else "it"
-            with explained(f"{file} is truncated or damaged; delete {stored} and download it again"):
+            with explained(damaged(file)):
                 tensors |= _read_header(file)
-        return cls({name: tensor for name, tensor in tensors.items() if not STALE_BUFFER.search(name)})
+        used = {name: tensor for name, tensor in tensors.items() if not STALE_BUFFER.search(name)}
+        return cls(used, pickled=any(map(_is_pickle, files)))
 
     @property
     def parameter_count(self) -> int:
@@ -54,22 +77,25 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that most parameters have."""
+        """The float that most parameters have, or a wider one if it takes that to hold those that are quantized."""
         counts: Counter[torch.dtype] = Counter()
         for tensor in self.tensors.values():
-            if tensor.dtype is not None:
+            if tensor.dtype in FLOATS.values():
                 counts[tensor.dtype] += math.prod(tensor.shape)
-        return counts.most_common(1)[0][0] if counts else torch.float32
+        usual = counts.most_common(1)[0][0] if counts else torch.float32
+        return reduce(torch.promote_types, {it.dtype for it in self.tensors.values() if it.kind}, usual)
 
     @property
-    def pickled(self) -> bool:
-        return any(_is_pickle(tensor.file) for tensor in self.tensors.values())
+    def coding(self) -> Coding | None:
+        """That of its first quantized matrix."""
+        return next((it.format for it in self.tensors.values() if isinstance(it.format, Coding)), None)
 
-    def read(self, name: str) -> Tensor:
-        """A view of a safetensors file. Each has a mapping of its own, so its pages leave memory when it does."""
-        with safe_open(self.tensors[name].file, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+    @property
+    def quantized(self) -> bool:
+        return any(tensor.kind for tensor in self.tensors.values())
+
+    def read(self, name: str) -> Rows:
+        return self.tensors[name].read()
 
 
 def weight_files(folder: Path, names: tuple[str, ...] = WEIGHT_NAMES) -> list[Path]:
@@ -89,14 +115,20 @@ def _is_pickle(file: Path) -> bool:
 
 
 def _read_header(file: Path) -> dict[str, StoredTensor]:
+    listed: dict[str, tuple[Sequence[int], torch.dtype | None]]
     if _is_pickle(file):
-        return {
-            name: StoredTensor(file, tuple(tensor.shape), tensor.dtype if tensor.dtype in _FLOATS.values() else None)
-            for name, tensor in torch.load(file, map_location="meta", weights_only=True).items()
-        }
+        listed = {name: (it.shape, it.dtype) for name, it in torch.load(file, "meta", weights_only=True).items()}
+    else:
+        with safe_open(file, "pt") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
+    return {
+        name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name))
+        for name, (shape, dtype) in listed.items()
+    }
+
+
+def _read_tensor(file: Path, name: str) -> Tensor:
     with safe_open(file, "pt") as opened:
-        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-        return {
-            name: StoredTensor(file, tuple(part.get_shape()), _FLOATS.get(part.get_dtype()))
-            for name, part in slices.items()
-        }
+        tensor: Tensor = opened.get_tensor(name)
+    return tensor

@@ -9,6 +9,7 @@ from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
+from trueodds.engine.models.census import Census, take_census
 from trueodds.engine.models.protocol import Model, Sizes
 from trueodds.engine.models.tuned.packing.packer import Packer
 from trueodds.ops.protocol import Kernels, Pool, Weight
@@ -17,7 +18,7 @@ from trueodds.ops.protocol import Kernels, Pool, Weight
 class Footprint(NamedTuple):
     """What is known of a model's memory before it loads."""
 
-    parameters: int
+    census: Census
     weight_bytes: int
     sizes: Sizes | None  # On the tuned path.
 
@@ -32,9 +33,8 @@ def load_model(
 ) -> tuple[Model, Footprint]:
     """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError, as `vet` may."""
 
-    def vetted(parameters: int, table_bytes: int, sizes: Sizes | None) -> Footprint:
-        weight_bytes = kernels.packed_bytes(parameters, torch.int8 if config.weight_quantization else dtype)
-        vet(footprint := Footprint(parameters, weight_bytes + table_bytes, sizes))
+    def vetted(census: Census, table_bytes: int, sizes: Sizes | None) -> Footprint:
+        vet(footprint := Footprint(census, census.packed_bytes(kernels) + table_bytes, sizes))
         return footprint
 
     with explained(f"Cannot serve {checkpoint.name}"):
@@ -43,17 +43,27 @@ def load_model(
         else:
             try:
                 packer = Packer(checkpoint, kernels, dtype, config.weight_quantization, max_model_len)
-                footprint = vetted(packer.parameter_count, packer.rotary_bytes, packer)
+                if config.quantization and not packer.census.has_floats:
+                    raise StartupError(
+                        f"{checkpoint.name} is quantized already, and is never rounded again: "
+                        "drop EngineConfig.quantization."
+                    )
+                footprint = vetted(packer.census, packer.rotary_bytes, packer)
                 return packer.decoder(), footprint
             except Unsupported as error:
                 reason = str(error)
+        if checkpoint.is_gguf:  # Only the tuned path reads these.
+            raise StartupError(f"Cannot serve {checkpoint.path}: {reason}.")
         exact_kv = ("auto", str(kernels.dtype).removeprefix("torch."))
         if setting := config.chosen(quantization=(None,), arithmetic=(None, "fp32"), kv_cache_dtype=exact_kv):
             raise StartupError(f"{setting} needs the tuned model path: {reason}")
-        footprint = vetted(checkpoint.weights.parameter_count, 0, None)
+        footprint = vetted(
+            take_census((it, None, dtype) for it in checkpoint.weights.tensors.values()).widened(dtype), 0, None
+        )
         # Imported here: transformers' modeling code takes seconds to load, and the tuned path needs none of it.
         from trueodds.engine.models.transformers.fallback import load_through_transformers
 
-        return load_through_transformers(
-            checkpoint, kernels, dtype, max_model_len, reason, config.cpu_memory
-        ), footprint
+        left = checkpoint.weights.undecoded
+        with explained(f"Cannot serve {checkpoint.name}" + f": {left}, and transformers fails on it" * bool(left)):
+            model = load_through_transformers(checkpoint, kernels, dtype, max_model_len, reason, config.cpu_memory)
+        return model, footprint

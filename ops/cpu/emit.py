@@ -62,6 +62,13 @@ def write(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
+def allocate(builder: Any, floats: int) -> Any:
+    """A pointer to so many floats on the stack, from the start of a cache line."""
+    memory = cgutils.alloca_once(builder, F32, size=floats)
+    memory.align = 64
+    return memory
+
+
 def prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
     """Asks for the cache line at `pointer`, which may be any address. Locality runs from 0, one use, to 3."""
     line = builder.bitcast(pointer, cgutils.voidptr_t)

@@ -133,7 +133,8 @@ def _lay_out(row: int, thread: int, arguments: int, stage: int, first: int) -> N
     pair = routes.pairs[routes.starts[first] + row]
     start, end = routes.starts[routes.chosen[pair]], routes.starts[routes.chosen[pair] + 1]
     first_row, source = start - routes.starts[first], row if stage else pair // routes.top_k
-    lay_out_row(matmul, source, _bands(matmul, first_row), row - first_row, grid_for(matmul, end - start).height)
+    height = grid_for(matmul, end - start).height
+    lay_out_row(matmul, source, _bands(matmul, first_row), row - first_row, height, routes.chosen[pair])
 
 
 @native

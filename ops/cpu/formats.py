@@ -1,12 +1,12 @@
-"""How weights lie in memory: each format's packing, beside the instructions that read it back.
+"""How floats lie in memory as weights: each format's packing, beside the instructions that read it back.
 
 A matrix [N, K] is cut into panels of PANEL outputs, two vectors wide. A panel is one run of memory: chunks of inputs,
 each a header and then steps. A step holds, for all the panel's outputs, the weights that one instruction multiplies.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
 
 import torch
 from llvmlite import ir
@@ -14,14 +14,38 @@ from torch import Tensor
 
 from trueodds.ops.cpu import emit, rounding
 from trueodds.ops.cpu.emit import F32, I32
-from trueodds.ops.cpu.products import BF16, FLOATS, FP32, INT8, INT16, WORDS
+from trueodds.ops.cpu.products import BF16, FLOATS, FP32, INT8, INT16, WORDS, Product
 from trueodds.ops.cpu.rounding import BLOCK, BLOCK_FLOATS, MAGIC, MAGIC_BITS
-from trueodds.ops.cpu.target import IS_AMD, IS_X86, LANES
-from trueodds.ops.protocol import Arithmetic
+from trueodds.ops.cpu.target import LANES
 
 PANEL = 2 * LANES
 # The steps that an int8 product may sum in 16 bits, and where a chunk of activations has each such run's start.
 RUN_STEPS, RUN_STARTS = 4, BLOCK + 12
+
+
+class Layout(Hashable, Protocol):
+    """What matmul asks of any way to pack weights: the formats here, and `coded.py` for quantized ones."""
+
+    product: Product
+    chunk: int  # Inputs.
+    header_bytes: int
+    rounds: bool  # Whether activations are rounded for it.
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def chunk_bytes(self) -> int: ...
+
+    @property
+    def x_bytes(self) -> int:
+        """Of a chunk of a row of activations."""
+
+    def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
+        """Writes the chunk at the pointer `floats` as `x_bytes` bytes, which the product takes."""
+
+    def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
+        """Writes to `floats` the weights that one `output` of a panel has in the chunk at the pointer `chunk`."""
 
 
 class Format:
@@ -30,10 +54,15 @@ class Format:
     dtype = torch.float32
     product = FP32
     sums = FLOATS  # What the product adds to. Integer sums are scaled to floats after each chunk.
-    chunk = 32  # Inputs.
+    chunk = 32
+    rounds = False
     header_bytes = 0
     trailer_bytes = 0  # After a chunk of a row of activations.
     _element: Any = F32
+
+    @property
+    def name(self) -> str:
+        return f"{self.product.numbers}_{self.dtype}".replace("torch.", "")
 
     @property
     def steps(self) -> int:
@@ -49,17 +78,22 @@ class Format:
 
     @property
     def x_bytes(self) -> int:
-        """Of a chunk of a row of activations, which has a 32-bit word for each step."""
+        """A 32-bit word for each step, and the trailer."""
         return 4 * self.steps + self.trailer_bytes
 
     def pack(self, weights: Tensor, target: Tensor) -> None:
         """Writes weights [panels, chunks, steps, PANEL] to the bytes target [panels, chunks, chunk_bytes]."""
         target.view(self.dtype).view(weights.shape).copy_(weights)
 
-    def read_header(self, builder: Any, chunk: Any) -> list[Any]:
-        return []
+    def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
+        raise TypeError("fp32 products take floats as they are.")
 
-    def read_step(self, builder: Any, step: Any, header: list[Any]) -> list[Any]:
+    def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
+        with emit.loop(builder, 0, self.steps) as step:
+            vectors = self.read_step(builder, emit.offset(builder, chunk, self.header_bytes, (step, self.step_bytes)))
+            emit.write(builder, emit.offset(builder, floats, (step, 4)), _lane(builder, vectors, output))
+
+    def read_step(self, builder: Any, step: Any) -> list[Any]:
         """The two vectors of weights at the byte pointer `step`, as the product takes them."""
         kind = ir.VectorType(self._element, LANES)
         halves = [emit.read(builder, emit.offset(builder, step, at), kind) for at in (0, self.step_bytes // 2)]
@@ -86,34 +120,10 @@ class _BFloat16(Format):
         pairs = target.view(self.dtype).view(*weights.shape[:-1], LANES, 2)
         pairs[..., 0], pairs[..., 1] = weights[..., :LANES], weights[..., LANES:]
 
-    def read_step(self, builder: Any, step: Any, header: list[Any]) -> list[Any]:
+    def read_step(self, builder: Any, step: Any) -> list[Any]:
         pairs = emit.read(builder, step, WORDS)
         halves = builder.shl(pairs, WORDS([16] * LANES)), builder.and_(pairs, WORDS([-(2**16)] * LANES))
         return [builder.bitcast(half, FLOATS) for half in halves]
-
-
-class _Int8(Format):
-    """The header is a bf16 scale for each output. A weight is its integer times that scale, which is exact in fp32."""
-
-    dtype = torch.int8
-    header_bytes = 2 * PANEL
-    _element = ir.IntType(8)
-
-    def pack(self, weights: Tensor, target: Tensor) -> None:
-        wide = weights.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        # Enlarged by bf16's rounding error, so that the largest weight still fits once the scale is rounded.
-        scales = (wide.abs().amax(2, keepdim=True) * ((1 + 2**-8) / 127)).clamp_min(2**-126).bfloat16()
-        _BFloat16().pack(scales, target[..., : self.header_bytes])
-        super().pack(wide.div_(scales.float()).round_(), target[..., self.header_bytes :])
-
-    def read_header(self, builder: Any, chunk: Any) -> list[Any]:
-        return _BFloat16().read_step(builder, chunk, [])
-
-    def read_step(self, builder: Any, step: Any, header: list[Any]) -> list[Any]:
-        return [builder.fmul(*pair) for pair in zip(super().read_step(builder, step, []), header, strict=True)]
-
-    def _widen(self, builder: Any, vector: Any) -> Any:
-        return builder.sitofp(vector, FLOATS)
 
 
 class Narrow(Format):
@@ -122,17 +132,25 @@ class Narrow(Format):
     dtype = torch.bfloat16
     product = BF16
     chunk = BLOCK
+    rounds = True
     _element = I32
 
     def pack(self, weights: Tensor, target: Tensor) -> None:
         target.view(torch.int32).view(weights.shape).copy_(weights)
 
-    def round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
-        """Writes a block of floats as `x_bytes` bytes."""
+    def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
+        self._round(builder, emit.read(builder, floats, BLOCK_FLOATS), target, of_weights)
+
+    def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
+        super().read_output(builder, chunk, output, floats)
+        scale = _lane(builder, self.read_scales(builder, chunk), output) if isinstance(self, Scaled) else None
+        emit.write(builder, floats, self._unround(builder, floats, scale))
+
+    def _round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
         emit.write(builder, target, rounding.to_bfloat16(builder, block))
 
-    def unround(self, builder: Any, words: Any, header: Any) -> Any:
-        """The floats of one output's chunk, from a pointer to its steps' words and its lane of the header."""
+    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
+        """The floats of one output's chunk, from a pointer to its steps' words."""
         wide = ir.VectorType(I32, BLOCK)
         halves = builder.zext(emit.read(builder, words, ir.VectorType(ir.IntType(16), BLOCK)), wide)
         return builder.bitcast(builder.shl(halves, wide([16] * BLOCK)), BLOCK_FLOATS)
@@ -157,20 +175,20 @@ class Scaled(Narrow):
         if self.product.unsigned:
             body ^= 128
 
-    def read_header(self, builder: Any, chunk: Any) -> list[Any]:
-        return _BFloat16().read_step(builder, chunk, [])
+    def read_scales(self, builder: Any, chunk: Any) -> list[Any]:
+        return _BFloat16().read_step(builder, chunk)
 
-    def round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
+    def _round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
         integers, scale = rounding.to_integers(builder, block, self._least_scale(builder, block, of_weights))
         emit.write(builder, target, builder.trunc(integers, self._integers))
         for index, value in enumerate(self._trailer(builder, integers, scale)):
             emit.write(builder, emit.offset(builder, target, 4 * (self.steps + index)), value)
 
-    def unround(self, builder: Any, words: Any, header: Any) -> Any:
+    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
         integers = emit.read(builder, words, self._integers)
         if self.product.unsigned:
             integers = builder.xor(integers, self._integers([-128] * BLOCK))
-        return builder.fmul(builder.sitofp(integers, BLOCK_FLOATS), emit.broadcast(builder, header, BLOCK))
+        return builder.fmul(builder.sitofp(integers, BLOCK_FLOATS), emit.broadcast(builder, scale, BLOCK))
 
     def first_sums(self, builder: Any, x: Any) -> Any:
         """Where a chunk's sums start, for the row of activations at the pointer `x`."""
@@ -206,11 +224,11 @@ class _RotatedInt8(Scaled):
     product = INT8
     trailer_bytes = 32 if INT8.in_halves else 16
 
-    def round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
-        super().round(builder, rounding.rotate(builder, block), target, of_weights)
+    def _round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
+        super()._round(builder, rounding.rotate(builder, block), target, of_weights)
 
-    def unround(self, builder: Any, words: Any, header: Any) -> Any:
-        return rounding.rotate_back(builder, super().unround(builder, words, header))
+    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
+        return rounding.rotate_back(builder, super()._unround(builder, words, scale))
 
     def first_sums(self, builder: Any, x: Any) -> Any:
         return self._of_trailer(builder, x, 2, I32)
@@ -259,17 +277,8 @@ def _run_sums(builder: Any, add: Callable[[Any, Any], Any], block: Any) -> Any:
     return block
 
 
-# Compiled code names a format by its index here.
-FORMATS = (_BFloat16(), _Float16(), Format(), _Int8(), Narrow(), Scaled(), _RotatedInt8())
+def _lane(builder: Any, vectors: list[Any], output: Any) -> Any:
+    return builder.extract_element(emit.shuffle(builder, vectors[0], range(PANEL), vectors[1]), output)
 
 
-def choose_format(dtype: torch.dtype, arithmetic: Arithmetic) -> Format:
-    """The format of weights of `dtype`. Where the processor has nothing like `arithmetic`, its products are fp32."""
-    product = FP32
-    if dtype == torch.int8 and arithmetic == "int8":
-        product = INT8
-    elif dtype != torch.int8 and arithmetic != "fp32":
-        # On Intel's cores the bf16 instruction is slower than the int16 one.
-        preferred = (INT16,) if IS_X86 and not IS_AMD else (BF16, INT16)
-        product = next((it for it in preferred if it.instructions), FP32)
-    return next(it for it in FORMATS if it.product is product and (product is not FP32 or it.dtype == dtype))
+FORMATS = (_BFloat16(), _Float16(), Format(), Narrow(), Scaled(), _RotatedInt8())

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, Integers, address, decode, on_stack
-from trueodds.ops.cpu.chunks import read_output
 from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
-from trueodds.ops.cpu.rounding import BLOCK
+from trueodds.ops.cpu.routines import run_routine
 from trueodds.ops.cpu.simd import Pointer, at, load_first, store_first
 from trueodds.ops.cpu.target import LANES
-from trueodds.ops.cpu.weights import PackedWeight
+from trueodds.ops.cpu.weights import LONGEST_CHUNK, PackedWeight
 from trueodds.ops.cpu.workers import for_each
 
 
@@ -28,6 +27,7 @@ class EmbedCall(NamedTuple):
     residual: Floats
     out: Floats
     scale: float
+    reader: int
     table: PackedWeight
 
 
@@ -42,15 +42,16 @@ def run_embed(arguments: int, tokens: int, team: int) -> int:
 @native
 def _embed_token(token: int, thread: int, arguments: int) -> None:
     call = decode(arguments, EmbedCall)
-    table, weights = call.table, on_stack(BLOCK, np.float32)
+    table, weights = call.table, on_stack(LONGEST_CHUNK, np.float32)
     panel, lane = call.ids[token] // PANEL, call.ids[token] % PANEL
     for chunk in range(table.chunks):
         source = at(table.data, (panel * table.chunks + chunk) * table.chunk_bytes)
-        read_output(table.format_index, source, lane, weights)
-        first = token * table.inputs + chunk * table.chunk
-        for step in range(min(table.chunk, table.inputs - chunk * table.chunk)):
-            value = weights[step] * call.scale
-            call.out[first + step] = value + call.residual[first + step] if address(call.residual) else value
+        run_routine(call.reader, (address(source), lane, address(weights)))
+        first = chunk * table.chunk
+        for column in range(first, min(first + table.chunk, table.inputs)):
+            place = token * table.inputs + (table.order[column] if address(table.order) else column)
+            value = weights[column - first] * call.scale
+            call.out[place] = value + call.residual[place] if address(call.residual) else value
 
 
 class TakeCall(NamedTuple):

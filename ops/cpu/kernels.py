@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
 from trueodds.ops.cpu.convolution import CHANNELS, ConvolveCall, run_convolve
 from trueodds.ops.cpu.delta_rule import DeltaCall, run_delta
 from trueodds.ops.cpu.experts import ExpertsCall, Routes, run_experts, wave_rows
-from trueodds.ops.cpu.formats import PANEL, choose_format
+from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
 from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, scratch_shape
 from trueodds.ops.cpu.memory import Arena, reserve
@@ -25,13 +24,25 @@ from trueodds.ops.cpu.pointwise import MultiplyCall, run_multiply
 from trueodds.ops.cpu.pool import UNLIMITED, CpuPool
 from trueodds.ops.cpu.recording import Recording
 from trueodds.ops.cpu.rotary import StoreCall, run_store
+from trueodds.ops.cpu.routines import choose_layout, routine
 from trueodds.ops.cpu.states import state_fields
 from trueodds.ops.cpu.target import CACHE_LINE
-from trueodds.ops.cpu.weights import PackedWeight, allocate_weight, fill_weight
+from trueodds.ops.cpu.weights import (
+    PackedWeight,
+    Segment,
+    allocate_weight,
+    common_format,
+    fill_weight,
+    fits,
+    segments_of,
+)
 from trueodds.ops.cpu.workers import Workers
 from trueodds.ops.protocol import Arithmetic, Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
+from trueodds.ops.quantized import WeightFormat
 
 logger = logging.getLogger("trueodds.engine")
+
+CpuWeight = Sequence[Segment]  # Tables, routers and experts are in one piece.
 
 
 class CpuKernels:
@@ -50,19 +61,27 @@ class CpuKernels:
         self._logits = self._bands = torch.empty(0, dtype=self.dtype)
         self._recording: Recording | None = None
 
-    def pack(self, matrix: Matrix, into: PackedWeight | None = None) -> PackedWeight:
-        layout = choose_format(matrix.format, self._arithmetic)
-        return fill_weight(into or allocate_weight(matrix, layout, self._arena), matrix, layout)
+    def pack(self, matrix: Matrix, into: CpuWeight | None = None) -> CpuWeight:
+        cut = [(own, choose_layout(common_format([own]), self._arithmetic)) for own in segments_of(matrix)]
+        segments = into or [Segment(layout, allocate_weight([own], layout, self._arena)) for own, layout in cut]
+        if len(segments) != len(cut) or not all(fits(it, *own) for it, own in zip(segments, cut, strict=True)):
+            raise ValueError("The matrix has another shape, format or bias than the weight that it is to fill.")
+        for segment, (own, _) in zip(segments, cut, strict=True):
+            fill_weight(segment, own)
+        return segments
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> PackedWeight:
-        layout = choose_format(reduce(torch.promote_types, (matrix.format for matrix in matrices)), self._arithmetic)
-        weight = allocate_weight(matrices[0], layout, self._arena, len(matrices))
+    def pack_experts(self, matrices: Sequence[Matrix]) -> CpuWeight:
+        layout = choose_layout(common_format(matrices), self._arithmetic)
+        segment = Segment(layout, allocate_weight(matrices, layout, self._arena))
         for expert, matrix in enumerate(matrices):
-            fill_weight(weight, matrix, layout, expert)
-        return weight
+            fill_weight(segment, matrix, expert)
+        return [segment]
 
-    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
-        layout = choose_format(format, self._arithmetic)
+    def held_format(self, format: WeightFormat) -> WeightFormat:
+        return format
+
+    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
+        layout = choose_layout(format, self._arithmetic)
         return parameters * layout.chunk_bytes // (layout.chunk * PANEL)
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> CpuPool:
@@ -71,9 +90,10 @@ class CpuKernels:
     def allocate_states(self, slots: int, floats: int) -> Tensor:
         return reserve(4 * slots * floats, huge_pages=True).view(self.dtype).view(slots, floats)
 
-    def embed(self, ids: Tensor, table: PackedWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
-        out = self._result(len(ids), table.inputs, residual)
-        self._call(run_embed, len(ids), EmbedCall(ids, residual, out, scale, table))
+    def embed(self, ids: Tensor, table: CpuWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        [(layout, weight)] = table
+        out = self._result(len(ids), weight.inputs, residual)
+        self._call(run_embed, len(ids), EmbedCall(ids, residual, out, scale, routine("read", layout).address, weight))
         return out
 
     def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
@@ -83,9 +103,9 @@ class CpuKernels:
         return out
 
     def linear(
-        self, x: Tensor, weight: PackedWeight, *, norm: Norm | None = None, residual: Tensor | None = None
+        self, x: Tensor, weight: CpuWeight, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        return self._matmul(x, weight, norm, residual, self._result(len(x), weight.outputs, residual), None)
+        return self._matmul(x, weight, norm, residual, self._result(len(x), _outputs(weight), residual), None)
 
     def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
         tokens, width = x.shape
@@ -98,8 +118,8 @@ class CpuKernels:
         self._call(run_multiply, tokens, MultiplyCall(x, residual, out, width, *by))
         return out
 
-    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[PackedWeight]) -> Tensor:
-        up, down, count, top_k = experts.up, experts.down, experts.router.outputs, experts.top_k
+    def mix_experts(self, x: Tensor, routed: Tensor, experts: Experts[CpuWeight]) -> Tensor:
+        [(_, up)], [(_, down)], count, top_k = experts.up, experts.down, _outputs(experts.router), experts.top_k
         if not (0 < top_k <= count == len(up.data) // up.panels == len(down.data) // down.panels):
             raise ValueError(f"Cannot choose {top_k} of these experts with a router for {count}.")
         tokens, _ = _shape(x, up.inputs, len(routed))
@@ -119,14 +139,14 @@ class CpuKernels:
         self._call(run_experts, tokens, ExpertsCall(routes, *stages, out, wave, tasks))
         return out
 
-    def logits(self, x: Tensor, weight: PackedWeight, *, soft_cap: float | None = None) -> Tensor:
+    def logits(self, x: Tensor, weight: CpuWeight, *, soft_cap: float | None = None) -> Tensor:
         if self._clamped[0] and not self._warned:
             self._warned = True
             logger.warning("Keys or values beyond ±65504 were clamped, which moves the odds. Use a float32 KV cache.")
-        size = x.shape[0] * weight.outputs
+        size = x.shape[0] * _outputs(weight)
         if size > self._logits.shape[0]:  # Kept, since fresh pages cost as much as the arithmetic.
             self._logits = reserve(2 * 4 * size).view(self.dtype)
-        return self._matmul(x, weight, None, None, self._logits[:size].view(-1, weight.outputs), soft_cap)
+        return self._matmul(x, weight, None, None, self._logits[:size].view(-1, _outputs(weight)), soft_cap)
 
     def store_kv(self, qkv: Tensor, attention: Attention, pool: CpuPool, layer: int, spans: Spans) -> Tensor:
         heads, head_dim, angles = attention.heads, attention.head_dim, attention.rotary
@@ -195,22 +215,28 @@ class CpuKernels:
     def _matmul(
         self,
         x: Tensor,
-        weight: PackedWeight,
+        segments: CpuWeight,
         norm: Norm | None,
         residual: Tensor | None,
         out: Tensor,
         cap: float | None,
     ) -> Tensor:
-        tokens, _ = _shape(x, weight.inputs)
-        bare, fused = self._matmul_call(x, weight, out, tokens), norm_fields(norm, weight.inputs)
-        self._call(run_matmul, tokens, bare._replace(residual=residual, soft_cap=cap or 0.0, norm=fused))
+        first = 0
+        for _, weight in segments:
+            tokens, _ = _shape(x, weight.inputs)
+            bare, fused = self._matmul_call(x, weight, out, tokens), norm_fields(norm, weight.inputs)
+            call = bare._replace(residual=residual, soft_cap=cap or 0.0, first_column=first, norm=fused)
+            self._call(run_matmul, tokens, call)
+            first += weight.outputs
         return out
 
     def _matmul_call(self, x: Tensor, weight: PackedWeight, out: Tensor, rows: int) -> MatmulCall:
         """A bare one, with bands for so many `rows`."""
         if (size := math.prod(scratch_shape(rows, weight))) > self._bands.shape[0]:
             self._bands = reserve(2 * 4 * size).view(self.dtype)
-        return MatmulCall(x, None, out, self._bands, self.workers.count, 0.0, norm_fields(None, 0), weight)
+        return MatmulCall(
+            x, None, out, self._bands, self.workers.count, 0.0, 0, out.shape[1], norm_fields(None, 0), weight
+        )
 
     def _result(self, tokens: int, width: int, residual: Tensor | None) -> Tensor:
         if residual is None:
@@ -228,6 +254,10 @@ class CpuKernels:
             calls.run(calls.encode(operation, tokens, arguments), self.workers.team)
         else:
             self._recording.add(operation, tokens, arguments)
+
+
+def _outputs(weight: CpuWeight) -> int:
+    return sum(segment.weight.outputs for segment in weight)
 
 
 def _shape(x: Tensor, width: int, tokens: int | None = None) -> tuple[int, int]:

@@ -10,28 +10,29 @@ from typing import NamedTuple
 import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, address, decode, on_stack
-from trueodds.ops.cpu.chunks import round_chunk
 from trueodds.ops.cpu.elementary import exp, tanh
 from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
-from trueodds.ops.cpu.norms import NormFields, moments, normed
-from trueodds.ops.cpu.rounding import BLOCK
+from trueodds.ops.cpu.norms import NormFields, moments, normed, normed_at
+from trueodds.ops.cpu.routines import run_routine
 from trueodds.ops.cpu.simd import (
     Pointer,
     at,
     fma,
+    lane_ids,
     load,
     load_first,
     maximum,
     minimum,
     pointer,
     prefetch,
+    select,
     store,
     store_first,
 )
 from trueodds.ops.cpu.target import LANES
-from trueodds.ops.cpu.tiles import MATMUL_ROWS, multiply, shape_of
-from trueodds.ops.cpu.weights import PackedWeight
+from trueodds.ops.cpu.tiles import MATMUL_ROWS, shape_of
+from trueodds.ops.cpu.weights import LONGEST_CHUNK, PackedWeight
 from trueodds.ops.cpu.workers import for_each
 
 CACHED_X_BYTES = 384 * 2**10  # Of a core's second-level cache.
@@ -47,6 +48,9 @@ class MatmulCall(NamedTuple):
     bands: Floats  # Scratch of `scratch_shape`, for [bands][chunks][height][x_bytes].
     threads: int
     soft_cap: float  # 0 for none.
+    # The weight's outputs may be only some of the columns of `out` and `residual`.
+    first_column: int
+    out_width: int
     norm: NormFields
     weight: PackedWeight
 
@@ -95,7 +99,7 @@ def run_matmul(arguments: int, tokens: int, team: int) -> int:
 @native
 def _lay_out(row: int, thread: int, arguments: int, height: int) -> None:
     call = decode(arguments, MatmulCall)
-    lay_out_row(call, row, address(call.bands), row, height)
+    lay_out_row(call, row, address(call.bands), row, height, 0)
 
 
 @native
@@ -105,9 +109,9 @@ def _multiply(task: int, thread: int, arguments: int, grid: Grid) -> None:
 
 
 @inline
-def lay_out_row(call: MatmulCall, source: int, bands: int, row: int, height: int) -> None:
-    """Makes x[source] that `row` of the bands at the address `bands`."""
-    weight, width, floats = call.weight, call.weight.inputs, on_stack(BLOCK, np.float32)
+def lay_out_row(call: MatmulCall, source: int, bands: int, row: int, height: int, expert: int) -> None:
+    """Makes x[source] that `row` of the bands at the address `bands`, for one `expert` of the weight."""
+    weight, width, floats = call.weight, call.weight.inputs, on_stack(LONGEST_CHUNK, np.float32)
     x, within = at(call.x, source * width), row % height
     mean, factor = moments(x, width, call.norm)
     for chunk in range(weight.chunks):
@@ -115,9 +119,15 @@ def lay_out_row(call: MatmulCall, source: int, bands: int, row: int, height: int
         target, first = pointer(bands + place * weight.x_bytes, np.float32), chunk * weight.chunk
         for column in range(0, weight.chunk, LANES):
             prefetch(x, width + first + column)
-            values = normed(x, first + column, width, call.norm, mean, factor)
-            store(floats if weight.rounds else target, column, values)
-        round_chunk(weight.format_index, floats, target, False)
+            if address(weight.order):
+                left = width - first - column
+                columns = load_first(weight.order, expert * width + first + column, left, 0)
+                values = select(lane_ids() < left, normed_at(x, columns, call.norm, mean, factor), 0.0)
+            else:
+                values = normed(x, first + column, width, call.norm, mean, factor)
+            store(floats if weight.rounder else target, column, values)
+        if weight.rounder:
+            run_routine(weight.rounder, (address(floats), address(target), 0))
 
 
 @inline
@@ -135,10 +145,10 @@ def multiply_task(call: MatmulCall, grid: Grid, task: int, bands: int, expert: i
     for row in range(first, end, height):
         rows, x = min(height, end - row), bands + row * weight.chunks * weight.x_bytes
         for index in range(first_row + row, first_row + row + rows):
-            prefetch(call.out, index * weight.outputs + (panel * PANEL >> weight.gated))
-            prefetch(call.out, index * weight.outputs + ((panel * PANEL + LANES) >> weight.gated))
+            prefetch(call.out, index * call.out_width + call.first_column + (panel * PANEL >> weight.gated))
+            prefetch(call.out, index * call.out_width + call.first_column + ((panel * PANEL + LANES) >> weight.gated))
         shape, x_chunk_bytes = shape_of(rows, panels, passes == 1), height * weight.x_bytes
-        multiply(weight.tiles, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
+        run_routine(weight.multiplier, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
         ahead += weight.chunks * pace
         _finish(call, sums, first_row + row, rows, expert, panel, panels)
 
@@ -173,7 +183,10 @@ def _finish(call: MatmulCall, sums: Pointer, row: int, rows: int, expert: int, p
         column = (panel * PANEL + first) >> weight.gated
         left = weight.outputs - column
         for index in range(rows):
-            values, target = load(sums, index * width + first), (row + index) * weight.outputs + column
+            values, target = (
+                load(sums, index * width + first),
+                (row + index) * call.out_width + call.first_column + column,
+            )
             if address(call.residual):
                 values += load_first(call.residual, target, left, 0.0)
             store_first(call.out, target, left, values)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, address, decode
 from trueodds.ops.cpu.jit import inline, native
-from trueodds.ops.cpu.simd import Pointer, Vector, at, fma, load_first, reduce_sum, splat, store_first
+from trueodds.ops.cpu.simd import Pointer, Vector, at, fma, gather, load_first, reduce_sum, splat, store_first
 from trueodds.ops.cpu.target import LANES, SUM_LANES
 from trueodds.ops.cpu.workers import for_each
 from trueodds.ops.protocol import Norm
@@ -61,6 +61,17 @@ def normed(x: Pointer, column: int, width: int, norm: NormFields, mean: np.float
         values = (values - mean) * factor * load_first(norm.weight, column, left, 0.0)
         if address(norm.bias):
             values += load_first(norm.bias, column, left, 0.0)
+    return values
+
+
+@inline
+def normed_at(x: Pointer, columns: Vector, norm: NormFields, mean: np.float32, factor: np.float32) -> Vector:
+    """As `normed`, of any columns."""
+    values = gather(x, columns)
+    if address(norm.weight):
+        values = (values - mean) * factor * gather(norm.weight, columns)
+        if address(norm.bias):
+            values += gather(norm.bias, columns)
     return values
 
 

@@ -3,7 +3,7 @@
 Each takes vectors of 32-bit lanes. A lane holds one, two or four numbers, and their products are added to its sum.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from trueodds.ops.cpu.emit import F32, I32
 from trueodds.ops.cpu.target import FEATURES, LANES, REGISTERS
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
+_SHORTS, BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
 _BITS = 32 * LANES
 
 
@@ -60,12 +60,25 @@ def _pmaddwd(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
 def _pmaddubsw(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
     """Adds to the two halves of each lane, which wrap around. A pair of products must fit 16 bits, or it saturates."""
     name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-    pairs = emit.call(builder, name, _SHORTS, [builder.bitcast(it, _BYTES) for it in (weights, x)])
+    pairs = emit.call(builder, name, _SHORTS, [builder.bitcast(it, BYTES) for it in (weights, x)])
     return builder.add(builder.bitcast(sums, _SHORTS), pairs)
 
 
 def add_halves(builder: Any, sums: Any, halves: Any) -> Any:
     return _pmaddwd(builder, sums, halves, _SHORTS([1] * 2 * LANES))
+
+
+def look_up(builder: Any, table: Sequence[int], words: Any) -> Any:
+    """Replaces each byte, which is below 16, by its entry in `table`."""
+    indices, kind = builder.bitcast(words, BYTES), ir.VectorType(ir.IntType(8), 16)
+    if _PMADD:
+        name = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
+        return builder.bitcast(emit.call(builder, name, BYTES, [BYTES(list(table) * (LANES // 4)), indices]), WORDS)
+    values = BYTES(ir.Undefined)
+    for lane in map(I32, range(BYTES.count)):
+        entry = builder.extract_element(kind(list(table)), builder.extract_element(indices, lane))
+        values = builder.insert_element(values, entry, lane)
+    return builder.bitcast(values, WORDS)
 
 
 def _portable(bits: int, builder: Any, sums: Any, weights: Any, x: Any) -> Any:

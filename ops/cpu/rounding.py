@@ -1,4 +1,4 @@
-"""Rounds blocks of BLOCK floats for narrow products, as LLVM IR. Weights and activations take the same way.
+"""Rounds blocks of floats for narrow products, as LLVM IR. Weights and activations take the same way.
 
 A block is one vector, whatever the processor's width, and its bits depend on that block alone.
 """
@@ -32,13 +32,14 @@ def rotate_back(builder: Any, block: Any) -> Any:
 
 def largest(builder: Any, first: Any, *others: Any) -> Any:
     """The largest size in these blocks. It is NaN if any value is."""
-    sizes = [builder.and_(builder.bitcast(it, _WORDS), _WORDS([2**31 - 1] * BLOCK)) for it in (first, *others)]
+    words = ir.VectorType(I32, first.type.count)
+    sizes = [builder.and_(builder.bitcast(it, words), words([2**31 - 1] * words.count)) for it in (first, *others)]
     return builder.bitcast(emit.reduce(builder, "smax", reduce(partial(emit.elementwise, builder, "smax"), sizes)), F32)
 
 
 def partners(builder: Any, block: Any, bit: int) -> Any:
     """In each lane, the value of the lane whose index differs in `bit`."""
-    return emit.shuffle(builder, block, [lane ^ bit for lane in range(BLOCK)])
+    return emit.shuffle(builder, block, [lane ^ bit for lane in range(block.type.count)])
 
 
 def to_integers(builder: Any, block: Any, least_scale: Any) -> tuple[Any, Any]:
@@ -46,9 +47,10 @@ def to_integers(builder: Any, block: Any, least_scale: Any) -> tuple[Any, Any]:
     # Enlarged by what the cut to 8 bits may take away.
     bits = builder.and_(builder.bitcast(builder.fmul(least_scale, F32(1 + 2**-7)), I32), I32(0x7FFF0000))
     scale = builder.bitcast(emit.call(builder, "llvm.smax.i32", I32, [bits, I32(_LEAST_SCALE_BITS)]), F32)
-    inverse = emit.broadcast(builder, builder.fdiv(F32(1), scale), BLOCK)
-    rounded = emit.elementwise(builder, "fma", block, inverse, BLOCK_FLOATS([MAGIC] * BLOCK))
-    return builder.sub(builder.bitcast(rounded, _WORDS), _WORDS([MAGIC_BITS] * BLOCK)), scale
+    count, words = block.type.count, ir.VectorType(I32, block.type.count)
+    inverse = emit.broadcast(builder, builder.fdiv(F32(1), scale), count)
+    rounded = emit.elementwise(builder, "fma", block, inverse, block.type([MAGIC] * count))
+    return builder.sub(builder.bitcast(rounded, words), words([MAGIC_BITS] * count)), scale
 
 
 def to_bfloat16(builder: Any, block: Any) -> Any:

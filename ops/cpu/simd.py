@@ -260,6 +260,20 @@ def store(typing: Any, memory: Any, index: Any, vector: Any) -> Definition:
     )
 
 
+@primitive
+def gather(typing: Any, memory: Any, indices: Any) -> Definition:
+    """memory[indices], from a pointer. Lane by lane, since some processors are slow at doing it in one instruction."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = context.get_value_type(signature.return_type)(ir.Undefined)
+        for lane in map(I32, range(LANES)):
+            element = builder.load(builder.gep(values[0], [builder.extract_element(values[1], lane)]))
+            result = builder.insert_element(result, element, lane)
+        return result
+
+    return VectorType(memory.dtype)(memory, indices), lower
+
+
 def _masked(builder: Any, verb: str, pointer: Any, count: Any, vector: Any) -> Any:
     """A masked load or store of the first `count` lanes. Whole vectors bypass it, since it is slow on some CPUs."""
     result = cgutils.alloca_once_value(builder, vector)

@@ -18,6 +18,7 @@ from trueodds.ops.cuda.pointwise import finish
 from trueodds.ops.cuda.pool import PagedPool
 from trueodds.ops.cuda.rotary import rotate_and_store
 from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
+from trueodds.ops.quantized import WeightFormat
 from trueodds.ops.reference import DenseWeight, pack_dense, pack_dense_experts
 
 # Without a card, work is split as for a tiny one, so that the interpreter has few programs to run.
@@ -46,7 +47,10 @@ class CudaKernels:
     def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
         return pack_dense_experts(matrices, self.device, self.dtype)
 
-    def packed_bytes(self, parameters: int, format: torch.dtype) -> int:
+    def held_format(self, format: WeightFormat) -> WeightFormat:
+        return self.dtype
+
+    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
         return parameters * self.dtype.itemsize
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> PagedPool:

@@ -13,7 +13,7 @@ import typer
 
 from trueodds.engine import StartupError
 from trueodds.server.errors import did_you_mean
-from trueodds.server.flags import ClusterFlags, ServeFlags
+from trueodds.server.flags import ClusterFlags, CompareFlags, ServeFlags
 from trueodds.server.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,12 @@ def check_environment(environment: Mapping[str, str]) -> None:
             logger.warning("%s is no setting of trueodds, and is ignored.%s", name, did_you_mean(name, known))
 
 
-def _run(flags: ServeFlags, **_: object) -> None:
+def _run(flags: ServeFlags | CompareFlags, **_: object) -> None:
+    if isinstance(flags, CompareFlags):
+        configure_logging("text", "info")
+        from trueodds.server.cli.compare import compare
+
+        return compare(flags)
     configure_logging(flags.log_format, flags.log_level)
     check_environment(os.environ)
     from trueodds.server.cli import cluster, serve
@@ -66,6 +71,7 @@ app = typer.Typer(
 for name, kind in (("serve", ServeFlags), ("cluster", ClusterFlags)):
     text = f"{kind.__doc__}\n\nEvery flag is also an environment variable: --max-n is TRUEODDS_MAX_N."
     app.command(name, help=text, context_settings={"auto_envvar_prefix": "TRUEODDS"})(kind)
+app.command("compare", help=CompareFlags.__doc__)(CompareFlags)
 
 
 def main() -> None:

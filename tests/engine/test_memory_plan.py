@@ -17,7 +17,7 @@ from trueodds.engine import Engine, EngineConfig, InvalidRequest, SamplingParams
         ({"max_num_seqs": 8, "max_num_batched_tokens": 4}, "at least EngineConfig.max_num_seqs"),
         ({"cpu_memory": 2**20}, "The weights need .*EngineConfig.cpu_memory"),
         ({"dtype": "bf16"}, "EngineConfig.dtype must be one of auto, bfloat16"),
-        ({"quantization": "int4"}, "EngineConfig.quantization must be one of int8"),
+        ({"quantization": "int3"}, "EngineConfig.quantization must be one of int8, int4"),
         ({"threads": 0}, "EngineConfig.threads must be at least 1"),
     ],
 )

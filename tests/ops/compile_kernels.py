@@ -5,6 +5,7 @@ usage: python -m tests.ops.compile_kernels FOLDER x86|neon
 NEON shares its vectors and tiles with AVX2, so `neon` runs the kernels here, and then hands their IR to ARM's compiler.
 """
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -15,10 +16,14 @@ from trueodds.ops.cpu import target
 
 
 def write_kernels(folder, triple, features):
-    from trueodds.ops.cpu import calls, kernels, tiles
+    from trueodds.engine.checkpoint.gguf.blocks import BLOCK_TYPES
+    from trueodds.ops.cpu import calls, formats, kernels, routines
 
     compiled = {name[4:]: calls.compiled(run) for name, run in vars(kernels).items() if name.startswith("run_")}
-    compiled |= {f"tiles{index}": tiles.multiplier(index) for index in range(len(tiles.FORMATS))}
+    layouts = {layout.name: layout for layout in formats.FORMATS}
+    for kind, arithmetic in itertools.product(["Q6_K", "IQ4_NL"], ["fp32", "int8"]):
+        layouts[f"{arithmetic}_{kind}"] = routines.choose_layout(BLOCK_TYPES[kind].coding, arithmetic)
+    compiled |= {name: routines.routine("multiply", layout) for name, layout in layouts.items()}
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features)
@@ -29,10 +34,12 @@ def write_kernels(folder, triple, features):
 
 
 def check_kernels():
-    from tests.ops import test_cpu
+    from tests.ops import test_cpu, test_quantized
 
     for weights in test_cpu.FORMATS:
         test_cpu.test_every_tile_gives_a_row_the_same_bits(*weights)
+    for kind in test_quantized.RECORDED:
+        test_quantized.test_bits_are_those_of_every_other_processor(kind)
     test_cpu.test_a_matrix_is_packed_in_many_slices(gated=True)
     test_cpu.test_a_context_of_several_segments_matches_the_reference(window=300)
     test_cpu.test_a_long_context_has_the_same_bits_in_prefill_and_decode_on_any_threads(300, None)

@@ -81,8 +81,8 @@ def test_each_matrix_has_a_format_of_its_own():
     kernels, ones = CpuKernels(1), torch.ones(64, 128)
     matrices = [Matrix([ones]), Matrix([ones.bfloat16()]), Matrix([ones], quantization="int8")]
     weights = list(map(kernels.pack, matrices))
-    sizes = [kernels.packed_bytes(ones.numel(), matrix.format) for matrix in matrices]
-    assert [weight.data.numel() for weight in weights] == sizes == [32768, 16384, 8704]
+    sizes = [kernels.packed_bytes(ones.numel(), matrix.format_of(matrix.parts[0])) for matrix in matrices]
+    assert [weight.data.numel() for [(_, weight)] in weights] == sizes == [32768, 16384, 8704]
     with pytest.raises(ValueError, match="another shape, format or bias"):
         kernels.pack(matrices[0], into=weights[1])
 

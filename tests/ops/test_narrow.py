@@ -17,7 +17,7 @@ ERRORS = {"bf16": 4e-3, "int16": 3e-4, "int8": 1.5e-2}  # Of a result's typical 
 
 @pytest.fixture(params=NARROW)
 def numbers(request, monkeypatch):
-    monkeypatch.setattr(module, "choose_format", lambda dtype, arithmetic: NARROW[request.param])
+    monkeypatch.setattr(module, "choose_layout", lambda dtype, arithmetic: NARROW[request.param])
     return request.param
 
 

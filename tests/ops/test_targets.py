@@ -15,9 +15,10 @@ needs_avx2 = pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), re
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-# Tiles are numbered as their formats are.
-IN_FP32 = {"attend", "convolve", "delta", "experts", "tiles0", "tiles1", "tiles2", "tiles3"}
-BF16, INT16, INT8 = "tiles4", "tiles5", "tiles6"
+# Tiles have their layouts' names.
+IN_FP32 = {"attend", "convolve", "delta", "experts"}
+IN_FP32 |= {f"fp32_{name}" for name in ("bfloat16", "float16", "float32", "Q6_K", "IQ4_NL")}
+BF16, INT16, IN_INT8 = "bf16_bfloat16", "int16_int16", {"int8_int8", "int8_Q6_K", "int8_IQ4_NL"}
 OTHERS = {"embed", "take", "norm", "matmul", "multiply", "store"}
 
 
@@ -32,7 +33,7 @@ def assemblies(folder, features, mode):
     settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(folder / "cache")}
     run(["tests.ops.compile_kernels", folder, mode], settings)
     found = {path.stem: path.read_text() for path in folder.glob("*.s")}
-    assert found.keys() == IN_FP32 | {BF16, INT16, INT8} | OTHERS
+    assert found.keys() == IN_FP32 | {BF16, INT16} | IN_INT8 | OTHERS
     return found
 
 
@@ -44,7 +45,8 @@ def assemblies(folder, features, mode):
 )
 def test_the_kernels_compile_to_a_processor_s_own_products(tmp_path, features, register, bf16):
     found = assemblies(tmp_path, features, "x86")
-    for name, product in (dict.fromkeys(IN_FP32, "vfmadd") | {BF16: bf16, INT16: "vpdpwssd", INT8: "vpdpbusd"}).items():
+    products = dict.fromkeys(IN_FP32, "vfmadd") | dict.fromkeys(IN_INT8, "vpdpbusd") | {BF16: bf16, INT16: "vpdpwssd"}
+    for name, product in products.items():
         assert re.search(f"{product}.*%{register}", found[name]), name
 
 

@@ -17,6 +17,7 @@ from trueodds.engine.checkpoint.failures import Unsupported
 from trueodds.engine.checkpoint.weights import STALE_BUFFER
 from trueodds.engine.models.transformers.linears import pack_linears
 from trueodds.ops.protocol import Kernels, Pool, Weight
+from trueodds.ops.quantized import as_floats
 
 logger = logging.getLogger("trueodds.engine")
 
@@ -90,7 +91,10 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    config = checkpoint.config
+    config, weights, widened = copy.deepcopy(checkpoint.config), checkpoint.weights, None
+    if not weights.undecoded:
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
     loader: Any
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
         config, "auto_map", {}
@@ -100,9 +104,12 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         loader = AutoModelForImageTextToText
     else:
         raise Unsupported(f"{config.model_type} is not a causal language model")
+    if weights.quantized:
+        widened = {name: as_floats(weights.read(name)).to(dtype) for name in weights.tensors}
     model, report = loader.from_pretrained(
-        checkpoint.folder,
-        config=copy.deepcopy(config),
+        None if widened else checkpoint.folder,
+        state_dict=widened,
+        config=config,
         dtype=dtype,
         attn_implementation="eager",
         trust_remote_code=checkpoint.trust_remote_code,
@@ -110,8 +117,8 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         ignore_mismatched_sizes=True,  # So that they are reported, and can be named.
     )
     # transformers would go on in each of these cases, with weights that are random or misread.
-    if getattr(config, "quantization_config", None) and not getattr(model, "hf_quantizer", None):
-        raise Unsupported("transformers does not know the method in its quantization_config")
+    if weights.undecoded and not getattr(model, "hf_quantizer", None):
+        raise Unsupported("transformers does not know that method")
     if report["mismatched_keys"]:
         name, stored, wanted = min(report["mismatched_keys"])
         raise Unsupported(f"{name} is {list(stored)} where the config says {list(wanted)}")

@@ -104,8 +104,6 @@ def _family(config: PreTrainedConfig) -> Family:
         raise Unsupported("it brings its own code")
     if config.model_type not in FAMILIES or text.model_type not in FAMILIES:
         raise Unsupported(f"{config.model_type} is not a tuned family")
-    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
-        raise Unsupported("it has a quantization_config")
     family = FAMILIES[config.model_type]
     # transformers obeys these two in every model, though no class declares them.
     if not getattr(text, "is_causal", True):

@@ -14,7 +14,7 @@ class MlpNames:
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """A name with {} is of one expert. Any other holds them all, along its first axis."""
+    """A name with {} is of one expert's layer. Any other holds them all, along its first axis."""
 
     router: str = "mlp.gate"
     up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)
@@ -54,7 +54,7 @@ class Family:
     biased: frozenset[Projection] = frozenset()  # Whatever the config says.
     gated: bool = True
     transposed: bool = False  # A layer's matrices are stored [in, out].
-    interleaved_experts: bool = False  # Theirs are stored [in, out], with a gate's and an up's outputs in turn.
+    interleaved_experts: bool = False  # Their stacks are stored [in, out], with a gate's and an up's outputs in turn.
     layer_norm: bool = False
     norm_offset: float = 0.0  # Added to every norm's weight.
     scales_embedding: bool = False
@@ -70,19 +70,17 @@ class Family:
 
 
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-_EXPERTS = (
-    ExpertNames(),
-    ExpertNames(
-        "mlp.gate",
-        ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
-        "mlp.experts.{}.down_proj.weight",
-    ),
-)
-_MIXTRAL_EXPERTS = ExpertNames(
-    "block_sparse_moe.gate",
-    ("block_sparse_moe.experts.{}.w1.weight", "block_sparse_moe.experts.{}.w3.weight"),
-    "block_sparse_moe.experts.{}.w2.weight",
-)
+
+
+def _one_by_one(
+    router: str, prefix: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+) -> ExpertNames:
+    gate, up, down = (f"{prefix}.{{}}.{name}" for name in names)
+    return ExpertNames(router, (gate, up), down)
+
+
+_EXPERTS = ExpertNames(), _one_by_one("mlp.gate", "mlp.experts")
+_MIXTRAL_EXPERTS = _one_by_one("block_sparse_moe.gate", "block_sparse_moe.experts", ("w1", "w3", "w2"))
 _GRANITE_EXPERTS = (
     ExpertNames(
         "block_sparse_moe.router.layer",
@@ -92,6 +90,7 @@ _GRANITE_EXPERTS = (
     ExpertNames(
         "block_sparse_moe.router", ("block_sparse_moe.experts.gate_up_proj",), "block_sparse_moe.experts.down_proj"
     ),
+    _one_by_one("block_sparse_moe.router.layer", "block_sparse_moe.experts"),
 )
 
 _QWEN3 = Family(Names(qk_norms=_QK_NORMS))
@@ -119,7 +118,10 @@ _GEMMA3 = replace(
 _GEMMA4 = Family(
     replace(
         _GEMMA3.names,
-        experts=(ExpertNames("router.proj", ("experts.gate_up_proj",), "experts.down_proj"),),
+        experts=(
+            ExpertNames("router.proj", ("experts.gate_up_proj",), "experts.down_proj"),
+            _one_by_one("router.proj", "experts"),
+        ),
         expert_norms=("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2", "post_feedforward_layernorm_1"),
         router_scales=("router.scale", "router.per_expert_scale"),
         layer_scale="layer_scalar",
@@ -177,7 +179,7 @@ FAMILIES: Mapping[str, Family] = {
         _GPT2_NAMES, frozenset({"qkv", "attention_out", "mlp"}), gated=False, transposed=True, layer_norm=True
     ),
     "gpt_oss": Family(
-        Names(sinks="self_attn.sinks", experts=(ExpertNames("mlp.router"),)),
+        Names(sinks="self_attn.sinks", experts=(ExpertNames("mlp.router"), _one_by_one("mlp.router", "mlp.experts"))),
         frozenset({"mlp"}),
         interleaved_experts=True,
     ),

@@ -103,7 +103,7 @@ def test_a_missing_file_is_named(folder, name, said):
 
 def test_a_path_that_is_no_folder_says_so(folder):
     assert "There is no folder" in refusal(folder / "absent")
-    assert "is a file" in refusal(folder / "model.safetensors")
+    assert "is no GGUF file. Give one, or the folder" in refusal(folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.engine.models.driving import edit_json
+from tests.ggml import write_gguf
 from tests.tiny import write_checkpoint
 from trueodds.engine import StartupError
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
@@ -144,3 +145,57 @@ def test_a_model_that_cannot_be_had_gets_one_clear_line(hub, monkeypatch, model,
         Checkpoint.open(model, revision=revision)
     assert said in str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+@pytest.fixture
+def quants(hub, tmp_path):
+    """Only the first and the split one are real."""
+    write_gguf(tmp_path / "whole").rename(hub.folder / "m-Q4_K_M.gguf")
+    write_gguf(tmp_path / "split", "Q8_0", split_max_tensors=20)
+    (hub.folder / "Q8_0").mkdir()
+    for part in (tmp_path / "split").glob("*.gguf"):
+        part.rename(hub.folder / "Q8_0" / part.name)
+    for name in "m-UD-Q4_K_M", "m-BF16", "mmproj-F16", "mmproj-Q8_0":
+        (hub.folder / f"{name}.gguf").write_text(name)
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("q4_k_m", {"m-Q4_K_M.gguf"}),
+        ("m-Q4_K_M.gguf", {"m-Q4_K_M.gguf"}),
+        ("Q8_0", {"Q8_0/model-00001-of-00002.gguf", "Q8_0/model-00002-of-00002.gguf"}),
+    ],
+)
+def test_a_tag_downloads_its_own_gguf_files_once(hub, quants, tag, files):
+    first = Checkpoint.open(f"maker/open:{tag}")
+    assert downloaded(hub) == files
+    hub.requests.clear()
+    assert Checkpoint.open(f"maker/open:{tag}").files == first.files
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("model", "offline", "said"),
+    [
+        ("maker/open:F16", False, "has no GGUF file tagged 'F16'. It has .*m-Q4_K_M.gguf"),
+        ("maker/open:", False, "has no GGUF file tagged ''"),
+        ("maker/misspelled:Q4_K_M", False, "no folder or hub model named 'maker/misspelled'"),
+        ("maker/gated:Q4_K_M", False, "is gated"),
+        ("maker/open:Q4_K_M", True, "HF_HUB_OFFLINE forbids"),
+        ("models/absent.gguf", False, "There is no folder or file models/absent.gguf"),
+    ],
+)
+def test_a_gguf_that_cannot_be_had_gets_one_clear_line(hub, quants, monkeypatch, model, offline, said):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    with pytest.raises(StartupError, match=said):
+        Checkpoint.open(model)
+
+
+def test_another_tokenizer_comes_without_its_weights(hub, tmp_path):
+    file = write_gguf(tmp_path / "local", keys={"tokenizer.ggml.model": "none"})
+    assert Checkpoint.open(str(file), tokenizer="maker/open").tokenizer.chat_template
+    assert "model.safetensors" not in downloaded(hub)
+    hub.requests.clear()
+    assert Checkpoint.open(str(file), tokenizer="maker/open").token_limit == 268
+    assert hub.requests == []

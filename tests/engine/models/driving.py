@@ -1,7 +1,7 @@
 """Two ways to a checkpoint's logprobs: through the whole engine, and by transformers' eager forward."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from tests.tiny import model_class
 from trueodds.engine import ALL_LOGPROBS, Engine, EngineConfig, LogprobsMode, SamplingParams
 from trueodds.engine.cache_needs import CacheNeeds
+from trueodds.engine.scheduling.speculation import Drafter
 
 CONTEXT = 96
 WINDOW = 24  # For windows, chunks and rope switches: past the start-up probe's reach, and inside the prompts'.
@@ -92,6 +93,26 @@ def plan_line(engine, title):
 
 def model_path(engine):
     return plan_line(engine, "Model path").partition(":")[0]
+
+
+def assert_same_bits_however_it_runs(folder, monkeypatch, **options):
+    # With two tokens to draw from, some drafts come true and some do not.
+    params = replace(EVERYTHING, max_tokens=20, allowed_token_ids=[7, 8], frequency_penalty=1.0)
+    roomy = serve(folder, threads=2, max_num_batched_tokens=128, speculation=False, **options)
+    assert plan_line(roomy, "Same bits") == "promised"
+    alone = [run(roomy, [prompt], params, cache_salt=str(index))[0] for index, prompt in enumerate(PROMPTS)]
+    crowded, cached = run(roomy, params=params), run(roomy, params=params)
+
+    limit_capacity(monkeypatch, blocks=9)
+    monkeypatch.setattr(Drafter, "_cost", lambda drafter, rows: 1)
+    tight = serve(folder, **options)
+    chunked, stats = run(tight, params=params), tight.stats()
+    assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.drafted_tokens
+    for first, *others in zip(alone, crowded, cached, chunked, strict=True):
+        for other in others:
+            assert other.ids == first.ids
+            np.testing.assert_array_equal(other.logprobs, first.logprobs)
+    return alone
 
 
 def edit_json(file, **fields):

@@ -491,7 +491,10 @@ PUBLISHED |= {
 
 def write_published(folder, name, **changes):
     """Random weights beside the config as it is spelled above, not as transformers would save it."""
-    fields = PUBLISHED[name] | changes
+    return write_config(folder, PUBLISHED[name] | changes)
+
+
+def write_config(folder, fields):
     file = folder / "config.json"
     file.write_text(json.dumps(fields))
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,16 +1,13 @@
 import dataclasses
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
 from tests.engine.models.driving import (
-    EVERYTHING,
-    PROMPTS,
+    assert_same_bits_however_it_runs,
     edit_json,
-    limit_capacity,
     model_path,
     plan_line,
     run,
@@ -22,7 +19,6 @@ from tests.engine.models.published import PUBLISHED, write_published
 from trueodds.engine.checkpoint.failures import Unsupported
 from trueodds.engine.models.tuned.architecture import read_architecture
 from trueodds.engine.models.tuned.families import FAMILIES
-from trueodds.engine.scheduling.speculation import Drafter
 
 
 def assert_served(folder, path, tolerance=1e-4, **options):
@@ -35,26 +31,6 @@ def assert_served(folder, path, tolerance=1e-4, **options):
 def test_every_tuned_family_has_a_published_config():
     parts = [part for fields in PUBLISHED.values() for part in (fields, fields.get("text_config", fields))]
     assert {part["model_type"] for part in parts} == set(FAMILIES)
-
-
-def assert_same_bits_however_it_runs(folder, monkeypatch, **options):
-    # With two tokens to draw from, some drafts come true and some do not.
-    params = dataclasses.replace(EVERYTHING, max_tokens=20, allowed_token_ids=[7, 8], frequency_penalty=1.0)
-    roomy = serve(folder, threads=2, max_num_batched_tokens=128, speculation=False, **options)
-    assert plan_line(roomy, "Same bits") == "promised"
-    alone = [run(roomy, [prompt], params, cache_salt=str(index))[0] for index, prompt in enumerate(PROMPTS)]
-    crowded, cached = run(roomy, params=params), run(roomy, params=params)
-
-    limit_capacity(monkeypatch, blocks=9)
-    monkeypatch.setattr(Drafter, "_cost", lambda drafter, rows: 1)
-    tight = serve(folder, **options)
-    chunked, stats = run(tight, params=params), tight.stats()
-    assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.drafted_tokens
-    for first, *others in zip(alone, crowded, cached, chunked, strict=True):
-        for other in others:
-            assert other.ids == first.ids
-            np.testing.assert_array_equal(other.logprobs, first.logprobs)
-    return alone
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -10,6 +10,7 @@ from trueodds.engine.models.tuned.packing.parts import Parts
 from trueodds.engine.models.tuned.shapes import ExpertsShape, LayerShape
 from trueodds.engine.models.tuned.step import Residual
 from trueodds.ops.protocol import Experts, Matrix, Norm, Pool, Weight
+from trueodds.ops.quantized import columns, split_rows
 
 
 def pack_feed_forward(parts: Parts[Weight, Pool], shape: LayerShape) -> Mlp[Weight] | Mixture[Weight]:
@@ -48,7 +49,8 @@ def _experts(parts: Parts[Weight, Pool], shape: ExpertsShape) -> Experts[Weight]
         parts.architecture.hidden_size,
         parts.architecture.family.names.experts,
     )
-    names = next((way for way in ways if parts.prefix + way.down.format(0) in parts.tensors), ways[0])
+    # A missing tensor is named in the way that its neighbours have.
+    names = max(ways, key=lambda way: sum(_is_stored(parts, name) for name in (way.router, *way.up, way.down)))
     # Never quantized: it is small, and an error in it would choose other experts.
     router = replace(parts.matrix("mlp", [names.router], [shape.count], hidden), quantization=None)
     up = _expert_matrices(parts, names.up, shape.count, [shape.width] * 2, hidden)
@@ -58,24 +60,24 @@ def _experts(parts: Parts[Weight, Pool], shape: ExpertsShape) -> Experts[Weight]
     return Experts(parts.pack(router), pack(up), pack(down), shape.top_k, shape.renormalize)
 
 
+def _is_stored(parts: Parts[Weight, Pool], name: str) -> bool:
+    return any(parts.prefix + name.format(0) + ending in parts.tensors for ending in ("", ".weight"))
+
+
 def _expert_matrices(
     parts: Parts[Weight, Pool], names: Sequence[str], count: int, widths: list[int], inputs: int
 ) -> list[Matrix]:
     if "{}" in names[0]:
-        stored = list(zip(names, widths, strict=True))
-        return [
-            parts.stack([parts.read(name.format(it), width, inputs) for name, width in stored]) for it in range(count)
-        ]
-    if not parts.architecture.family.interleaved_experts:
-        return [parts.stack(own.split(widths)) for own in parts.read(names[0], count, sum(widths), inputs)]
-    weights, biases = (
-        parts.read(names[0], count, inputs, sum(widths)),
-        parts.read(f"{names[0]}_bias", count, sum(widths)),
-    )
+        return [parts.matrix("mlp", [name.format(it) for name in names], widths, inputs) for it in range(count)]
+    interleaved = parts.architecture.family.interleaved_experts
+    stack = parts.rows(names[0], count, sum(widths), inputs, transposed=interleaved)
+    if not interleaved:
+        return [parts.stack(split_rows(stack[it], widths)) for it in range(count)]
+    biases = parts.read(f"{names[0]}_bias", count, sum(widths)).float()
     turns = [slice(first, None, len(widths)) for first in range(len(widths))]
     return [
-        parts.stack([own.T[turn] for turn in turns], torch.cat([bias[turn] for turn in turns]).float())
-        for own, bias in zip(weights, biases, strict=True)
+        parts.stack([stack[it][turn] for turn in turns], torch.cat([biases[it, turn] for turn in turns]))
+        for it in range(count)
     ]
 
 
@@ -90,9 +92,9 @@ def pack_per_layer_input(parts: Parts[Weight, Pool], index: int, rows: int, widt
     # The model divides the projection by sqrt(hidden) before its norm, and the sum of the two inputs by sqrt(2).
     norm = model.norm("per_layer_projection_norm", width)
     return PerLayerInput(
-        table=parts.pack(parts.stack([model.read("embed_tokens_per_layer.weight", rows, total)[:, own]])),
+        table=parts.table(columns(model.rows("embed_tokens_per_layer.weight", rows, total), own.start, own.stop)),
         table_scale=(width / 2) ** 0.5,
-        projection=parts.pack(parts.stack([model.read("per_layer_model_projection.weight", total, hidden)[own]])),
+        projection=parts.pack(parts.stack([model.rows("per_layer_model_projection.weight", total, hidden)[own]])),
         projection_norm=Norm(norm.weight * 0.5**0.5, norm.eps * hidden),
         gate=parts.pack(parts.matrix(None, ["per_layer_input_gate"], [width], hidden), architecture.activation),
         output=parts.output(None, "per_layer_projection", width),

@@ -10,6 +10,7 @@ from trueodds.engine.models.tuned.mixers import GatedDeltaNet, Mixer, SelfAttent
 from trueodds.engine.models.tuned.packing.parts import Parts
 from trueodds.engine.models.tuned.shapes import AttentionShape, ConvolutionShape, DeltaShape, Rope
 from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Matrix, Norm, Pool, Weight
+from trueodds.ops.quantized import split_rows
 
 
 def pack_mixer(parts: Parts[Weight, Pool], index: int, rotary: Mapping[Rope, Tensor]) -> Mixer[Weight]:
@@ -66,7 +67,10 @@ def _self_attention(
 
 
 def _part_from_gates(qkv: Matrix, shape: AttentionShape) -> tuple[Matrix, Matrix]:
-    by_head, end = replace(qkv, parts=[*qkv.parts[0].split(shape.head_dim), *qkv.parts[1:]]), 2 * shape.heads
+    by_head, end = (
+        replace(qkv, parts=[*split_rows(qkv.parts[0], [shape.head_dim] * 2 * shape.heads), *qkv.parts[1:]]),
+        2 * shape.heads,
+    )
     return _select(by_head, [*range(0, end, 2), end, end + 1]), _select(by_head, range(1, end, 2))
 
 

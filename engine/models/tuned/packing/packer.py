@@ -11,12 +11,13 @@ from torch import Tensor
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import Quantization
+from trueodds.engine.models.census import take_census
 from trueodds.engine.models.protocol import Sparsity
 from trueodds.engine.models.tuned.architecture import read_architecture
 from trueodds.engine.models.tuned.decoder import Decoder, Layer
 from trueodds.engine.models.tuned.packing.feed_forwards import pack_feed_forward, pack_per_layer_input
 from trueodds.engine.models.tuned.packing.mixers import pack_mixer
-from trueodds.engine.models.tuned.packing.parts import Parts
+from trueodds.engine.models.tuned.packing.parts import Parts, for_tables
 from trueodds.engine.models.tuned.packing.tensors import Tensors
 from trueodds.engine.models.tuned.rotary import rotary_table
 from trueodds.engine.models.tuned.shapes import Rope
@@ -42,7 +43,16 @@ class Packer(Generic[Weight, Pool]):
         self._architecture = architecture = read_architecture(checkpoint.config)
         self._config, self._positions = checkpoint.text_config, positions
         self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization)
-        self.parameter_count = self._parts.tensors.parameter_count
+        names = architecture.family.names
+        tables = (names.embedding, names.positions or "lm_head", "lm_head")
+        self.census = take_census(
+            (
+                tensor,
+                for_tables(quantization) if name.startswith(tables) else quantization,
+                self._parts.tensors.rounded_to,
+            )
+            for name, tensor in self._parts.tensors.used.items()
+        )
         self.rotary_bytes = 4 * positions * sum(rope.rotated for rope in architecture.ropes)
         self.hidden_size, self.vocab_size = architecture.hidden_size, architecture.vocab_size
         self.cache_shape = architecture.cache_shape(positions, kernels.kv_dtype)
@@ -88,7 +98,7 @@ class Packer(Generic[Weight, Pool]):
         return tables[0], tables[-1]
 
     def _table(self, name: str, rows: int) -> Weight:
-        return self._parts.pack(self._parts.stack([self._parts.read(f"{name}.weight", rows, self.hidden_size)]))
+        return self._parts.table(self._parts.rows(f"{name}.weight", rows, self.hidden_size))
 
     def _layer(self, rotary: Mapping[Rope, Tensor], index: int) -> Layer[Weight]:
         architecture, parts = self._architecture, self._parts.of_layer(index)
@@ -103,4 +113,4 @@ class Packer(Generic[Weight, Pool]):
     def _sparsity(self) -> Sparsity:
         mixtures = [layer.experts for layer in self._architecture.layers if layer.experts]
         in_experts = sum(3 * it.count * it.width * self.hidden_size for it in mixtures)
-        return Sparsity(in_experts / self.parameter_count, max((it.top_k / it.count for it in mixtures), default=1.0))
+        return Sparsity(in_experts / self.census.parameters, max((it.top_k / it.count for it in mixtures), default=1.0))

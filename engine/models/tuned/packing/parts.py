@@ -13,6 +13,12 @@ from trueodds.engine.models.tuned.packing.tensors import Tensors
 from trueodds.engine.models.tuned.shapes import Architecture
 from trueodds.engine.models.tuned.step import Residual
 from trueodds.ops.protocol import Activation, Kernels, Matrix, Norm, Pool, Weight
+from trueodds.ops.quantized import Rows, split_rows
+
+
+def for_tables(quantization: Quantization | None) -> Quantization | None:
+    """Never int4, since a head's errors go straight into the odds."""
+    return quantization and "int8"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,9 @@ class Parts(Generic[Weight, Pool]):
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self.tensors.read(self.prefix + name, *shape)
+
+    def rows(self, name: str, *shape: int, transposed: bool = False) -> Rows:
+        return self.tensors.matrix(self.prefix + name, *shape, transposed=transposed)
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """In fp32, on the kernels' device."""
@@ -46,17 +55,19 @@ class Parts(Generic[Weight, Pool]):
         """Stacks projections of `widths`, which are stored one to a name or all under one."""
         fused = len(names) == 1
         stored = list(zip(names, [sum(widths)] if fused else widths, strict=True))
-        if self.architecture.family.transposed:
-            parts = [self.read(f"{name}.weight", inputs, width).T for name, width in stored]
-        else:
-            parts = [self.read(f"{name}.weight", width, inputs) for name, width in stored]
+        transposed = self.architecture.family.transposed
+        parts = [self.rows(f"{name}.weight", width, inputs, transposed=transposed) for name, width in stored]
         bias = None
         if role in self.architecture.biased:
             bias = torch.cat([self.read(f"{name}.bias", width).float() for name, width in stored])
-        return self.stack(parts[0].split(list(widths)) if fused else parts, bias)
+        return self.stack(split_rows(parts[0], widths) if fused else parts, bias)
 
-    def stack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+    def stack(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Matrix:
         return Matrix(parts, bias, quantization=self.quantization, rounded_to=self.tensors.rounded_to)
+
+    def table(self, rows: Rows) -> Weight:
+        """An embedding or a head."""
+        return self.kernels.pack(replace(self.stack([rows]), quantization=for_tables(self.quantization)))
 
     def pack(self, matrix: Matrix, activation: Activation | None = None, *, gated: bool = False) -> Weight:
         return self.kernels.pack(replace(matrix, activation=activation, gated=gated))

@@ -1,13 +1,13 @@
 """A checkpoint's tensors by their names inside the language model, with an account of which have been read."""
 
-import math
 import re
 
 import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.checkpoint.weights import FLOATS, StoredTensor, Weights
+from trueodds.ops.quantized import Rows, as_floats
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 # Models are served as text, a token at a time: these are for images, for sound, and for guessing tokens ahead.
@@ -25,32 +25,45 @@ _UNUSED = (
 class Tensors:
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         """Matrices are rounded to `dtype`, unless it is the checkpoint's own: then a wider one stays wide."""
-        if weights.pickled:
-            raise Unsupported("its weights are not in safetensors files")
+        if weights.pickled or weights.undecoded:
+            raise Unsupported(weights.undecoded or "its weights are not in safetensors files")
         self._weights, self.rounded_to = weights, None if dtype == weights.dtype else dtype
         self._stored_names = {_WRAPPERS.sub("", name): name for name in weights.tensors}
         self._unread = {name for name in weights.tensors if not _WRAPPERS.sub("", name).startswith(_UNUSED)}
-        self.parameter_count = sum(math.prod(weights.tensors[name].shape) for name in self._unread)
+        self.used = {_WRAPPERS.sub("", name): weights.tensors[name] for name in sorted(self._unread)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self:
-            raise Unsupported(f"the checkpoint has no tensor {name}")
-        name = self._stored_names[name]
-        stored = self._weights.tensors[name]
-        if stored.shape != shape:
-            raise Unsupported(f"{name} is {list(stored.shape)} where the config says {list(shape)}")
-        if stored.dtype is None:
-            raise Unsupported(f"{name} is not bf16, fp16 or fp32")
-        self._unread.discard(name)
-        return self._weights.read(name)
+        return as_floats(self._checked(name, shape))
+
+    def matrix(self, name: str, *shape: int, transposed: bool = False) -> Rows:
+        """[..., outputs, inputs], quantized as it is stored. `transposed` is for a family that swaps the two."""
+        if transposed and name in self and not self._stored(name).outputs_first:
+            return self.read(name, *shape[:-2], shape[-1], shape[-2]).mT
+        return self._checked(name, shape)
 
     def skip(self, *names: str) -> None:
         """They may be there, and have no use."""
         self._unread.difference_update(self._stored_names.get(name) for name in names)
 
     def check_all_read(self) -> None:
-        if self._unread:
-            raise Unsupported(f"the tuned decoder has no place for the tensor {min(self._unread)}")
+        for name in sorted(self._unread):
+            # AutoGPTQ gives a bias of zeros to layers that have none.
+            if not name.endswith(".bias") or as_floats(self._weights.read(name)).any():
+                raise Unsupported(f"the tuned decoder has no place for the tensor {self._weights.tensors[name].name}")
+
+    def _stored(self, name: str) -> StoredTensor:
+        return self._weights.tensors[self._stored_names[name]]
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Rows:
+        if name not in self:
+            raise Unsupported(f"the checkpoint has no tensor {self._weights.name_in_file(name)}")
+        stored = self._stored(name)
+        if stored.shape != shape:
+            raise Unsupported(f"{stored.name} is {list(stored.shape)} where the config says {list(shape)}")
+        if stored.dtype not in FLOATS.values():
+            raise Unsupported(f"{stored.name} is not bf16, fp16 or fp32")
+        self._unread.discard(self._stored_names[name])
+        return self._weights.read(self._stored_names[name])

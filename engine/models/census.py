@@ -1,0 +1,76 @@
+"""How many of a model's parameters have each format, in its files and once they are loaded."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from trueodds.engine.checkpoint.weights import StoredTensor
+from trueodds.engine.config import Quantization
+from trueodds.ops.protocol import Kernels
+from trueodds.ops.quantized import Coding, WeightFormat
+from trueodds.ops.quantizers import INT4_BLOCKS, held_as
+
+_LEAST_SHARE = 0.005  # Norms and biases are not worth a mention.
+
+
+class _Entry(NamedTuple):
+    kind: str  # How the file quantized them, if it did.
+    stored: WeightFormat
+    loaded: WeightFormat
+
+
+@dataclass(frozen=True)
+class Census:
+    counts: Counter[_Entry]
+
+    @property
+    def parameters(self) -> int:
+        return self.counts.total()
+
+    @property
+    def has_floats(self) -> bool:
+        """Enough for quantizing them to matter."""
+        floats = (
+            count for entry, count in self.counts.items() if not isinstance(entry.stored, Coding) or entry.stored.fp8
+        )
+        return sum(floats) >= _LEAST_SHARE * self.parameters
+
+    def widened(self, dtype: torch.dtype) -> "Census":
+        counts: Counter[_Entry] = Counter()
+        for entry, count in self.counts.items():
+            counts[entry._replace(loaded=dtype)] += count
+        return Census(counts)
+
+    def packed_bytes(self, kernels: Kernels[Any, Any]) -> int:
+        return sum(kernels.packed_bytes(count, entry.loaded) for entry, count in self.counts.items())
+
+    def describe(self, kernels: Kernels[Any, Any]) -> str:
+        """As "Q4_K 79%, Q6_K 21%", or "bfloat16" where all are alike."""
+        counts: Counter[str] = Counter()
+        for entry, count in self.counts.items():
+            if entry.kind or count >= _LEAST_SHARE * self.parameters:
+                counts[_label(entry, kernels.held_format(entry.loaded))] += count
+        if len(counts) == 1:
+            return next(iter(counts))
+        return ", ".join(f"{label} {count / self.parameters:.0%}" for label, count in counts.most_common())
+
+
+def take_census(tensors: Iterable[tuple[StoredTensor, Quantization | None, torch.dtype | None]]) -> Census:
+    """Each comes with the quantization and the rounding that it is to get if it is a matrix of floats."""
+    counts: Counter[_Entry] = Counter()
+    for tensor, quantization, rounded_to in tensors:
+        stored = tensor.format or tensor.dtype
+        counts[_Entry(tensor.kind, stored, held_as(stored, quantization, rounded_to))] += math.prod(tensor.shape)
+    return Census(counts)
+
+
+def _label(entry: _Entry, held: WeightFormat) -> str:
+    name = "int4" if held == INT4_BLOCKS else str(held).removeprefix("torch.")
+    if not entry.kind or (isinstance(held, Coding) and held == entry.stored):
+        return entry.kind or name
+    exact = held in (torch.float32, entry.stored.exact_dtype if isinstance(entry.stored, Coding) else None)
+    return f"{entry.kind} {'widened' if exact else 'rounded'} to {name}"

@@ -1,0 +1,100 @@
+"""How far one model's odds are from another's, on a text. Both are given the same tokens, a window at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueodds.engine import ALL_LOGPROBS, Engine, SamplingParams, StartupError, TokenLogprobs
+from trueodds.server.text.prompts import Prompts
+
+logger = logging.getLogger(__name__)
+
+_LOGPROBS_AT_ONCE = 2**24  # For each model. A longer window goes on from the prefix cache.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tokens: int  # That were scored.
+    perplexity_a: float
+    perplexity_b: float
+    mean_kl: float  # KL(A || B) in nats, over the whole vocabulary.
+    p99_kl: float
+    top_token_agreement: float
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A text's tokens, cut so that each is scored once. The very first is not, unless a BOS token comes before it."""
+
+    opening: list[int]
+    tokens: list[int]
+    context: int
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # Without BOS, a window begins with the last token of the one before.
+        step, overlap = self.context - max(1, len(self.opening)), not self.opening
+        for start in range(0, self.scored, step):
+            yield self.opening + self.tokens[start : start + step + overlap]
+
+    @property
+    def scored(self) -> int:
+        return max(0, len(self.tokens) - (not self.opening))
+
+    @property
+    def first_scored(self) -> int:
+        return max(1, len(self.opening))
+
+
+def cut_into_windows(a: Engine, b: Engine, text: str, context: int, max_tokens: int | None) -> Windows:
+    """With A's tokenizer. Raises StartupError unless those tokens are the same text to B."""
+    reader, other = (Prompts(engine.checkpoint.tokenizer, context) for engine in (a, b))
+    opening, tokens = reader.text("", must_fit=False), reader.text(text, add_special_tokens=False, must_fit=False)
+    if tokens != other.text(text, add_special_tokens=False, must_fit=False):
+        spelled = {prompts.backend.decode(opening + tokens, skip_special_tokens=False) for prompts in (reader, other)}
+        if len(spelled) > 1:
+            raise StartupError("The two models have different vocabularies, so their odds cannot be compared.")
+        logger.warning("The two tokenizers cut this text differently. Both models are given the first one's tokens.")
+    return Windows(opening, tokens[: max_tokens and max_tokens + (not opening)], context)
+
+
+def compare_on(a: Engine, b: Engine, windows: Windows, advance: Callable[[int], object]) -> Comparison:
+    """`advance` is told of each run of tokens that has been scored."""
+    rows, step = [], max(1, _LOGPROBS_AT_ONCE // max(a.vocab_size, b.vocab_size))
+    for window in windows:
+        for first in range(windows.first_scored, len(window), step):
+            scores = [_score(engine, window[: first + step], first) for engine in (a, b)]
+            rows += [_difference(*pair) for pair in zip(*scores, strict=True)]
+            advance(len(scores[0]))
+    logprobs_a, logprobs_b, kl, agree = np.array(rows).T
+    with np.errstate(over="ignore"):
+        perplexities = [float(np.exp(-own.mean())) for own in (logprobs_a, logprobs_b)]
+    return Comparison(len(rows), perplexities[0], perplexities[1], kl.mean(), np.percentile(kl, 99), agree.mean())
+
+
+def _score(engine: Engine, tokens: list[int], first: int) -> list[TokenLogprobs]:
+    params = SamplingParams(max_tokens=0, prompt_logprobs=ALL_LOGPROBS, prompt_logprobs_from=first)
+    [completion] = engine.generate([tokens], params)
+    if completion.prompt_logprobs is None or completion.error or len(completion.prompt_logprobs) != len(tokens) - first:
+        raise StartupError(f"{engine.config.model} could not score the text: {completion.error}")
+    return list(completion.prompt_logprobs)
+
+
+def _difference(a: TokenLogprobs, b: TokenLogprobs) -> tuple[float, float, float, bool]:
+    """A converter may drop the logits of padding, so the two are compared on the ids that both have."""
+    width = min(len(a.top_ids), len(b.top_ids))
+    p, q = _distribution(a, width), _distribution(b, width)
+    possible = p > -math.inf
+    kl = (np.exp(p[possible]) * (p[possible] - q[possible])).sum()
+    return a.logprob, b.logprob, max(0.0, float(kl)), a.top_ids[0] == b.top_ids[0]
+
+
+def _distribution(entry: TokenLogprobs, width: int) -> NDArray[np.float64]:
+    """Logprobs by id, normalized again: fp32's rounding of their sum would drown a small divergence."""
+    logprobs = np.empty(len(entry.top_ids))
+    logprobs[entry.top_ids] = entry.top_logprobs
+    shared: NDArray[np.float64] = logprobs[:width] - np.log(np.exp(logprobs[:width]).sum())
+    return shared
