@@ -19,6 +19,7 @@ logger = logging.getLogger("trueodds.engine")
 _PROBE = (
     "Hello, world! It's 12345.67 km,  isn't it? I'LL see: camelCase snake_case path/to/file.\n\n"
     "def f(x):\r\n\treturn x**2    # 2026\n    naïve cafe\u0301 ﬁ Привет 你好，世界。こんにちは नमस्ते 🦊 end"
+    "\n\n 1.   23\n\n4\t\t5   (a)  \n  b"
 )
 
 
@@ -31,7 +32,7 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bo
             )
             if _misreads(tokenizer, folder / "tokenizer.json", settings.get("add_prefix_space") is not None):
                 message = "transformers' %s disagrees with the model's tokenizer.json, so that file is used as it is."
-                logger.warning(message, type(tokenizer).__name__)
+                logger.info(message, type(tokenizer).__name__)
                 tokenizer = TokenizersBackend.from_pretrained(folder)
     except StartupError:
         for file in sorted(folder.glob("*.json")):

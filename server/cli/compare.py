@@ -23,8 +23,7 @@ def compare(flags: CompareFlags) -> None:
     try:
         _compare(flags, text)
     except (StartupError, InvalidRequest) as error:
-        message = str(error).replace("EngineConfig.max_model_len", "--context")
-        raise StartupError(as_flags(message)) from error
+        raise StartupError(as_flags(str(error)).replace("--max-model-len", "--context")) from error
 
 
 def _read_text(file: Path) -> str:

@@ -18,12 +18,14 @@ from trueodds.engine.checkpoint.gguf.blocks import BLOCK_TYPES
 WIDTHS = {"hidden_size": 192, "n_embd": 96, "intermediate_size": 96, "moe_intermediate_size": 32}
 WIDTHS |= {"shared_expert_intermediate_size": 64, "shared_intermediate_size": 64, "block_ff_dim": 144}
 WIDTHS |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "block_multiple_of": 32, "mamba_n_heads": 24}
-# A file does not hold these, so they must be what llama.cpp assumes.
+# What llama.cpp assumes, since a file does not hold it, and what its converter needs.
 ASSUMED = {
     "Mistral-7B-v0.1": {"sliding_window": None},
     "gemma-3-27b": {"num_hidden_layers": 62, "query_pre_attn_scalar": 96, "head_dim": 16, "sliding_window_pattern": 6},
     "gpt-oss-20b": {"swiglu_limit": 7.0},
     "gemma-4-E2B, text": {"hidden_size_per_layer_input": 64},
+    "Phi-4-mini": {"hidden_size": 256},
+    "granite-4.0-350m": {"mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_d_state": 8, "mamba_expand": 2},
     "LFM2-1.2B": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
 }
 FAMILIES = sorted(set(PUBLISHED) - {"Qwen2 with its window on"})
@@ -56,7 +58,8 @@ def write_family(folder, name):
 def test_a_family_gives_the_odds_of_the_model_that_it_was_made_from(name, tmp_path, convert):
     folder = write_family(tmp_path / "model", name)
     model, own = transformers_model(folder), ["--no-mtp"] if "Qwen3.5" in name else []
-    for kind, flags in ("f32", []), ("q8_0", []), ("q8_0", ["--fuse-qkv", "--fuse-gate-up-exps"]):
+    fused = ["--fuse-qkv", *(["--fuse-gate-up-exps"] if name.startswith(("Qwen3.5", "gemma-4")) else [])]
+    for kind, flags in ("f32", []), ("q8_0", []), ("q8_0", fused):
         engine = serve(convert(folder, kind, *own, *flags))
         assert worst_error(run(engine), model) < 1e-3, (kind, flags)
         assert ("Q8_0" in plan_line(engine, "Weights")) == (kind == "q8_0")

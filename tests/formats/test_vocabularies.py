@@ -25,7 +25,8 @@ def published(name):
 
 
 def llama_cpp_s_texts(name="gpt-2"):
-    return (SOURCE / f"models/ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts, mark = (SOURCE / f"models/ggml-vocab-{name}.gguf.inp").read_bytes().decode(), "\n__ggml_vocab_test__\n"
+    return texts.removesuffix(mark).split(mark)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,9 @@ def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_recorded_from_the_origin
     tokenizer, texts = vocabulary.tokenizer(), llama_cpp_s_texts(name)
     spellings = Spellings(tokenizer.backend_tokenizer, 0)
     assert len(texts) > 40
+    if name == "qwen35":  # These ids were recorded without the NFC that transformers' Qwen3_5Tokenizer applies.
+        assert tokenizer.encode("e\u0301") == tokenizer.encode("é")
+        tokenizer.backend_tokenizer.normalizer = None
     for text, line in zip(texts, lines, strict=True):
         ids = tokenizer.encode(text, add_special_tokens=False)
         assert ids == list(map(int, line.split())), text

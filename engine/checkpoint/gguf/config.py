@@ -19,7 +19,18 @@ _INERT = {
     *("attention.value_length", "attention.value_length_swa", "rope.dimension_count_swa", "rope.dimension_sections"),
     *("rope.scaling.original_context_length", "rope.scaling.finetuned", "n_deepstack_layers", "deepstack_mapping"),
 }
-_SIZES = ("_length", "_length_swa", "_count", "_count_kv", "_size", "_rank", "_kernel", "_cache", "_per_layer_input")
+_SIZES = (
+    "_length",
+    "_length_swa",
+    "_count",
+    "_count_kv",
+    "_size",
+    "_rank",
+    "_kernel",
+    "_cache",
+    "_per_layer_input",
+    "_layers",
+)
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     it: it for it in ("top_k", "top_p", "min_p")
 }
@@ -32,12 +43,18 @@ class _Keys:
     def __init__(self, header: Header, prefix: str) -> None:
         self.header, self.prefix = header, prefix
         self.unread = {key for key in header.metadata if key.startswith((prefix, "prism."))}
+        self._longest_axis = max(max(info.shape) for info in header.tensors.values())
         self.layers: int = self("block_count") - self("nextn_predict_layers", 0)
 
     def __call__(self, name: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(key := self.prefix + name)
         if (value := self.header.metadata.get(key, default)) is _REQUIRED:
             raise ValueError(f"it has no key {key}")
+        if name.endswith(_SIZES) and key in self.header.metadata:  # Checked before anything is built from it.
+            limit = len(self.header.tensors) if name == "block_count" else self._longest_axis
+            for size in value if isinstance(value, list) else [value]:
+                if type(size) is not int or not 0 <= size <= (2**31 if "context" in name else limit):
+                    raise ValueError(f"{key} is {size!r:.40}, which its tensors do not fit")
         return value
 
     def by_layer(self, name: str, default: Any = _REQUIRED) -> list[Any]:
@@ -69,7 +86,6 @@ def read_config(header: Header) -> PreTrainedConfig:
         raise StartupError(f"{header.files[0]} has {what}. These models are served: {', '.join(_ARCHITECTURES)}.")
     if "token_embd.weight" not in header.tensors:
         raise ValueError("it has no tensor token_embd.weight")
-    _check_sizes(header, f"{name}.")
     keys = _Keys(header, f"{name}.")
     fields: Fields = _ARCHITECTURES[name](keys) | {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
@@ -90,17 +106,6 @@ def generation_config(header: Header) -> Fields:
     """Six digits give back the decimal that was rounded to fp32."""
     stated = {ours: header.metadata.get(f"general.sampling.{name}") for name, ours in _SAMPLING.items()}
     return {name: float(f"{it:.6g}") if isinstance(it, float) else it for name, it in stated.items() if it is not None}
-
-
-def _check_sizes(header: Header, prefix: str) -> None:
-    """Before anything is built from them."""
-    largest = max(max(info.shape) for info in header.tensors.values())
-    for key, value in header.metadata.items():
-        if key.startswith(prefix) and key.endswith(_SIZES) and key.removeprefix(prefix) not in _INERT:
-            limit = len(header.tensors) if key.endswith("block_count") else 2**31 if "context" in key else largest
-            for size in value if isinstance(value, list) else [value]:
-                if type(size) is not int or not 0 <= size <= limit:
-                    raise ValueError(f"{key} is {size!r:.40}, which its tensors do not fit")
 
 
 def _decoder(keys: _Keys, model_type: str) -> Fields:
@@ -254,7 +259,7 @@ def _gemma4(keys: _Keys) -> Fields:
     full = [index for index, kind in enumerate(fields["layer_types"]) if kind == "full_attention"]
     own = {"head_dim": fields["head_dim"], "num_key_value_heads": kv_heads["full_attention"]}
     if keys("expert_count", 0):
-        fields |= _experts(keys, "num_experts", "top_k_experts") | {"enable_moe_block": True}
+        fields |= _experts(keys, "num_experts", "top_k_experts") | {"enable_moe_block": keys.has("ffn_gate_inp.weight")}
     return {
         **fields,
         **_two_ropes(keys, rope),

@@ -106,6 +106,9 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise Unsupported(f"{config.model_type} is not a causal language model")
     if weights.quantized:
         widened = {name: as_floats(weights.read(name)).to(dtype) for name in weights.tensors}
+        with torch.device("meta"):  # Only a model's own class takes tensors in place of a folder.
+            loader = type(loader.from_config(copy.deepcopy(config), trust_remote_code=checkpoint.trust_remote_code))
+        config = config if isinstance(config, loader.config_class) else config.get_text_config(decoder=True)
     model, report = loader.from_pretrained(
         None if widened else checkpoint.folder,
         state_dict=widened,

@@ -121,8 +121,9 @@ def test_fp8_blocks_need_not_fit_a_family_s_widths(name, tmp_path, monkeypatch):
     assert worst_error(assert_same_bits_however_it_runs(folder, monkeypatch), transformers_model(exact)) < 1e-4
 
 
-def test_a_family_that_is_not_tuned_is_widened(tmp_path):
-    folder = write_checkpoint(tmp_path / "model", "olmo2", **SIZES)
+@pytest.mark.parametrize(("family", "fields"), [("olmo2", {}), ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2})])
+def test_a_family_that_is_not_tuned_is_widened(family, fields, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", family, **SIZES | fields)
     exact, engine = to_fp8(folder), serve(folder)
     assert model_path(engine) == "general"
     assert "FP8 widened to float32" in plan_line(engine, "Weights")

@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, normalizers
 
+from tests.server.asking import MODEL
 from tests.server.text.pieces import sentencepiece
 from tests.tiny import CHAT_TEMPLATE, write_checkpoint
 from trueodds.engine import StartupError
@@ -18,6 +19,7 @@ def edit(file, **fields):
 
 
 def test_a_class_that_drops_the_spaces_gives_way_to_the_file(tmp_path, caplog):
+    caplog.set_level("INFO")
     sentencepiece().save_pretrained(write_checkpoint(tmp_path))
     edit(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     tokenizer = Checkpoint.open(str(tmp_path)).tokenizer
@@ -41,6 +43,10 @@ def test_a_class_that_leaves_out_a_step_gives_way_too(tmp_path):
     own.save(str(file))
     edit(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert Checkpoint.open(str(tmp_path)).tokenizer.encode(TEXT) == own.encode(TEXT).ids
+
+
+def test_smollm2_cuts_digits_off_before_it_splits_a_run_of_spaces():
+    assert Checkpoint.open(MODEL).tokenizer.tokenize("x =   10") == ["x", "Ġ=", "ĠĠĠ", "1", "0"]
 
 
 @pytest.mark.parametrize(
