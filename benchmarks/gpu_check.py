@@ -18,6 +18,7 @@ INTERPRETED = "(triton and (grouped or each_row_gets)) or test_graphs or test_la
 # A bare GPU machine may lack these. Hiding them makes every run prove that nothing here needs them.
 HIDDEN = [
     "fastapi",
+    "gguf",
     "hypothesis",
     "llguidance",
     "openai",

@@ -37,6 +37,10 @@ class Matrix:
     quantization: Quantization | None = None  # Of floats, on the CPU only.
     rounded_to: torch.dtype | None = None  # Of floats, as they are packed, so that no rounded copy is ever held.
 
+    def floats(self, rows: Rows) -> Tensor:
+        """Of one of its parts."""
+        return rows.floats() if isinstance(rows, Quantized) else rows.detach().to(dtype=self.rounded_to)
+
     def format_of(self, part: Rows) -> WeightFormat:
         """What its weights become, for a back end that keeps each matrix in a format of its own."""
         return held_as(part.coding if isinstance(part, Quantized) else part.dtype, self.quantization, self.rounded_to)

@@ -21,7 +21,7 @@ from trueodds.ops.protocol import (
     Matrix,
     Norm,
 )
-from trueodds.ops.quantized import WeightFormat, as_floats
+from trueodds.ops.quantized import WeightFormat
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
     if (into.bias is None) != (matrix.bias is None):
         raise ValueError("Only one of the matrix and the weight that it is to fill has a bias.")
     for target, part in zip(into.matrix.split(heights), matrix.parts, strict=True):
-        target.copy_(as_floats(part).to(dtype=matrix.rounded_to))
+        target.copy_(matrix.floats(part))
     if into.bias is not None and matrix.bias is not None:
         into.bias.copy_(matrix.bias.detach())
     return into

@@ -13,6 +13,7 @@ from trueodds.server.text.prompts import Prompts
 
 logger = logging.getLogger(__name__)
 
+_MOST_PADDING = 0.05  # Of a vocabulary.
 _LOGPROBS_AT_ONCE = 2**24  # For each model. A longer window goes on from the prefix cache.
 
 
@@ -53,10 +54,13 @@ def cut_into_windows(a: Engine, b: Engine, text: str, context: int, max_tokens: 
     """With A's tokenizer. Raises StartupError unless those tokens are the same text to B."""
     reader, other = (Prompts(engine.checkpoint.tokenizer, context) for engine in (a, b))
     opening, tokens = reader.text("", must_fit=False), reader.text(text, add_special_tokens=False, must_fit=False)
-    if tokens != other.text(text, add_special_tokens=False, must_fit=False):
-        spelled = {prompts.backend.decode(opening + tokens, skip_special_tokens=False) for prompts in (reader, other)}
-        if len(spelled) > 1:
-            raise StartupError("The two models have different vocabularies, so their odds cannot be compared.")
+    alike = tokens == other.text(text, add_special_tokens=False, must_fit=False)
+    spelled = {
+        prompts.backend.decode(opening + tokens, skip_special_tokens=False) for prompts in (reader, other) if not alike
+    }
+    if len(spelled) > 1 or not math.isclose(a.vocab_size, b.vocab_size, rel_tol=_MOST_PADDING):
+        raise StartupError("The two models have different vocabularies, so their odds cannot be compared.")
+    if not alike:
         logger.warning("The two tokenizers cut this text differently. Both models are given the first one's tokens.")
     return Windows(opening, tokens[: max_tokens and max_tokens + (not opening)], context)
 

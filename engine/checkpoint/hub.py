@@ -119,7 +119,7 @@ def _find_gguf(repository: str, tag: str, revision: str | None) -> Path:
 
 def _tagged(files: Iterable[str], tag: str) -> str | None:
     """As in llama.cpp, a tag is a whole word of a name, in any case. The shortest name is that of the plainest file."""
-    word = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
+    word = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
     found = [name for name in files if tag and word.search(name) and not _NOT_A_MODEL.search(Path(name).name)]
     return min(sorted(found), key=len, default=None)
 

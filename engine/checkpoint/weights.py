@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import damaged, explained
 from trueodds.engine.errors import StartupError
-from trueodds.ops.quantized import Coding, Rows, WeightFormat
+from trueodds.ops.quantized import Coding, Quantized, Rows, WeightFormat, as_floats
 
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -94,8 +94,31 @@ class Weights:
     def quantized(self) -> bool:
         return any(tensor.kind for tensor in self.tensors.values())
 
+    def is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ gives one to layers that have none."""
+        return (
+            name.endswith(".bias")
+            and name in self.tensors
+            and not self.pickled
+            and not as_floats(self.read(name)).any()
+        )
+
     def read(self, name: str) -> Rows:
-        return self.tensors[name].read()
+        """A quantized tensor is checked as it is decoded."""
+        rows = self.tensors[name].read()
+        if isinstance(rows, Quantized):
+            return replace(rows, decode=partial(_decode_checked, self.tensors[name], rows.coding, rows.decode))
+        return rows
+
+
+def _decode_checked(
+    tensor: StoredTensor, coding: Coding, decode: Callable[..., Sequence[Tensor]], *stored: Tensor
+) -> Sequence[Tensor]:
+    codes, *factors = decode(*stored)
+    has_nan = coding.fp8 and (codes & 127).max() == 127  # The kernels would read that as a number.
+    if has_nan or not all(it.abs().max() < math.inf for it in factors if it.is_floating_point()):
+        raise StartupError(f"The tensor {tensor.name} in {tensor.file} holds NaN or infinity.")
+    return codes, *factors
 
 
 def weight_files(folder: Path, names: tuple[str, ...] = WEIGHT_NAMES) -> list[Path]:

@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from trueodds.engine.checkpoint.weights import StoredTensor
-from trueodds.engine.config import Quantization
 from trueodds.ops.protocol import Kernels
 from trueodds.ops.quantized import Coding, WeightFormat
-from trueodds.ops.quantizers import INT4_BLOCKS, held_as
+from trueodds.ops.quantizers import INT4_BLOCKS
 
 _LEAST_SHARE = 0.005  # Norms and biases are not worth a mention.
 
@@ -39,12 +38,6 @@ class Census:
         )
         return sum(floats) >= _LEAST_SHARE * self.parameters
 
-    def widened(self, dtype: torch.dtype) -> "Census":
-        counts: Counter[_Entry] = Counter()
-        for entry, count in self.counts.items():
-            counts[entry._replace(loaded=dtype)] += count
-        return Census(counts)
-
     def packed_bytes(self, kernels: Kernels[Any, Any]) -> int:
         return sum(kernels.packed_bytes(count, entry.loaded) for entry, count in self.counts.items())
 
@@ -59,12 +52,15 @@ class Census:
         return ", ".join(f"{label} {count / self.parameters:.0%}" for label, count in counts.most_common())
 
 
-def take_census(tensors: Iterable[tuple[StoredTensor, Quantization | None, torch.dtype | None]]) -> Census:
-    """Each comes with the quantization and the rounding that it is to get if it is a matrix of floats."""
+def take_census(groups: Iterable[Sequence[tuple[StoredTensor, WeightFormat]]]) -> Census:
+    """Each tensor comes with the format that it is to get. Those of a group must share one, or are widened."""
     counts: Counter[_Entry] = Counter()
-    for tensor, quantization, rounded_to in tensors:
-        stored = tensor.format or tensor.dtype
-        counts[_Entry(tensor.kind, stored, held_as(stored, quantization, rounded_to))] += math.prod(tensor.shape)
+    for group in groups:
+        formats = {format for _, format in group}
+        unalike = len(formats) > 1 and any(isinstance(format, Coding) for format in formats)
+        for tensor, format in group:
+            entry = _Entry(tensor.kind, tensor.format or tensor.dtype, torch.float32 if unalike else format)
+            counts[entry] += math.prod(tensor.shape)
     return Census(counts)
 
 

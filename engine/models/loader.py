@@ -57,9 +57,7 @@ def load_model(
         exact_kv = ("auto", str(kernels.dtype).removeprefix("torch."))
         if setting := config.chosen(quantization=(None,), arithmetic=(None, "fp32"), kv_cache_dtype=exact_kv):
             raise StartupError(f"{setting} needs the tuned model path: {reason}")
-        footprint = vetted(
-            take_census((it, None, dtype) for it in checkpoint.weights.tensors.values()).widened(dtype), 0, None
-        )
+        footprint = vetted(take_census([(it, dtype)] for it in checkpoint.weights.tensors.values()), 0, None)
         # Imported here: transformers' modeling code takes seconds to load, and the tuned path needs none of it.
         from trueodds.engine.models.transformers.fallback import load_through_transformers
 

@@ -97,7 +97,7 @@ class Coded:
         for block in range(self.blocks):
             factors = [self.read_factors(builder, chunk, group, block, vector) for vector in range(2)]
             if self.zero:
-                factors = [(scale, builder.fmul(scale, FLOATS([-self.zero] * LANES))) for scale, _ in factors]
+                factors = [(scale, scaled(builder, FLOATS([-self.zero] * LANES), scale, own)) for scale, own in factors]
             for index in range(block * self.block, (block + 1) * self.block):
                 values = (self._read_values(builder, chunk, group, index, vector) for vector in range(2))
                 yield index, [scaled(builder, value, *own) for value, own in zip(values, factors, strict=True)]

@@ -80,9 +80,11 @@ def common_format(matrices: Sequence[Matrix]) -> WeightFormat:
     if dtypes := [it for it in formats if isinstance(it, torch.dtype)]:
         if len(dtypes) == len(formats):
             return reduce(torch.promote_types, dtypes)
-    elif len(formats) == 1 and all(_alike(it, it.parts[0], part) for it in matrices for part in it.parts):
-        return formats.pop()
-    logger.warning("A gate and its up projection, or some experts, are quantized unalike: they are widened to fp32.")
+    elif len(formats) == 1:
+        if all(_alike(it, it.parts[0], part) for it in matrices for part in it.parts):
+            return formats.pop()
+        # The plan tells of differing formats, but this shows only once the tensors are read.
+        logger.warning("A gate and its up projection order their inputs differently, so they are widened to float32.")
     return torch.float32
 
 
@@ -146,7 +148,7 @@ def fill_weight(segment: Segment, matrix: Matrix, expert: int = 0) -> None:
             _fill_codes(target, [[_codes(it, matrix, layout) for it in run] for run in runs], layout)
         else:
             assert isinstance(layout, Format)
-            floats = [[as_floats(it).to(dtype=matrix.rounded_to) for it in run] for run in runs]
+            floats = [[matrix.floats(it) for it in run] for run in runs]
             _fill_floats(target, _panels(floats, len(target), weight.chunks * layout.chunk), layout, weight.rounder)
     if matrix.bias is not None:
         runs = _panel_runs([matrix.bias[:, None]], weight, panels)
@@ -164,7 +166,7 @@ def _shape(matrix: Matrix) -> tuple[int, int]:
 def _codes(rows: Rows, matrix: Matrix, layout: Coded) -> Sequence[Tensor]:
     if isinstance(rows, Quantized) and _is_kept(rows, layout):
         return rows.decode(*rows.stored)
-    return QUANTIZERS[layout.coding](as_floats(rows).to(dtype=matrix.rounded_to))
+    return QUANTIZERS[layout.coding](matrix.floats(rows))
 
 
 def _fill_codes(target: Tensor, runs: Sequence[Sequence[Sequence[Tensor]]], layout: Coded) -> None:

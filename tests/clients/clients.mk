@@ -6,5 +6,5 @@
 	.venv-clients/bin/pip install --no-compile -c tests/clients/constraints.txt -e . -r tests/clients/requirements.txt
 	touch $@
 
-test-clients: .venv-clients/installed
+test-clients: .venv-clients/installed format-tools
 	.venv-clients/bin/pytest tests/clients $(ARGS)

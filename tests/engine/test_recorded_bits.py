@@ -14,7 +14,7 @@ from tests.engine.recorded import FAMILIES, SETTINGS, digests
 RECORDED = {
     "fp32": ("380134b4c0f3cdd3", "51de55b2be4f2b04"),
     "int8": ("1218bc630d1af3bf", "92b552bb36221027"),
-    "int8-weights": ("67c15fd76a0f66d1", "5f6b5cdb6f58c5df"),
+    "int8-weights": ("537d1af1debab9fe", "4a216b1ce3c8e33d"),
     "Qwen3.5-35B-A3B, text": ("0cd7bbd5f3019dbb", "e448573ab7aa3d6d"),
     "gemma-4-26B-A4B": ("b670c71a6ea05f16", "05dfcd7efdce1eac"),
     "gpt-oss-20b": ("9cdfce2faaeff7ad", "2124aeba7498dbd2"),

@@ -20,8 +20,12 @@ from trueodds.engine.checkpoint.tokenizer import read_tokenizer
 from trueodds.server.text.vocabulary import Vocabulary as Spellings
 
 
-def published(name):
-    return Vocabulary(Header.read(SOURCE / f"models/ggml-vocab-{name}.gguf"))
+def published(name, **keys):
+    """`keys` are functions of the tokenizer's own."""
+    header = Header.read(SOURCE / f"models/ggml-vocab-{name}.gguf")
+    for key, change in keys.items():
+        header.metadata[f"tokenizer.ggml.{key}"] = change(header.metadata[f"tokenizer.ggml.{key}"])
+    return Vocabulary(header)
 
 
 def llama_cpp_s_texts(name="gpt-2"):
@@ -63,6 +67,26 @@ def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_recorded_from_the_origin
 def test_another_is_refused_by_name(name, words):
     with pytest.raises(StartupError, match=words):
         published(name).tokenizer()
+
+
+def test_llama_3_s_vocabulary_keeps_its_whole_words_under_smollm3_s_name():
+    text = "Tôi làm việc ở Việt Nam nhiều năm"
+    assert len(published("llama-bpe", pre=lambda _: "smaug-bpe").tokenizer().encode(text)) == 8
+
+
+def test_an_early_gemma_4_file_gets_its_bos_and_its_turns():
+    vocabulary = published("gemma-4", add_bos_token=lambda _: False, token_type=lambda kinds: [1] * len(kinds))
+    assert vocabulary.tokenizer().tokenize("<|turn>Hi<turn|>", add_special_tokens=True) == [
+        "<bos>",
+        "<|turn>",
+        "Hi",
+        "<turn|>",
+    ]
+
+
+def test_mistral_adds_no_space_after_its_special_tokens():
+    marked = published("llama-spm", tokens=lambda own: [*own, "[INST]"], token_type=lambda own: [*own, 3])
+    assert marked.tokenizer().tokenize("So[INST] Hi") == ["▁So", "[INST]", "▁Hi"]
 
 
 def converted(folder, tmp_path):

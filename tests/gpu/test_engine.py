@@ -20,6 +20,7 @@ from tests.engine.models.driving import (
 )
 from tests.engine.models.published import PUBLISHED, write_published
 from tests.gpu.device import DEVICE, needs_card, sized
+from tests.quantizing import quantize_folder
 from tests.sampling.rig import assert_same, bits
 from tests.tiny import write_checkpoint
 from trueodds.engine import LogprobsMode, SamplingParams, runner
@@ -95,6 +96,18 @@ def test_a_tuned_family_matches_transformers(name, tmp_path):
     engine = on_triton(write_published(tmp_path, name))
     assert model_path(engine) == "tuned"
     assert error_of(engine, tmp_path) < 1e-4
+
+
+def test_quantized_weights_are_widened(tmp_path):
+    def quantize(weight, _):
+        scales = weight.abs().amax(1, keepdim=True) / 448
+        codes = (weight / scales).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale": scales}, codes.float() * scales
+
+    folder = write_checkpoint(tmp_path / "model", num_key_value_heads=1)
+    exact, engine = quantize_folder(folder, {"quant_method": "fp8"}, quantize), on_triton(folder)
+    assert "FP8 widened to float32" in plan_line(engine, "Weights")
+    assert error_of(engine, exact) < 1e-4
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ def check_kernels():
         test_cpu.test_every_tile_gives_a_row_the_same_bits(*weights)
     for kind in test_quantized.RECORDED:
         test_quantized.test_bits_are_those_of_every_other_processor(kind)
+    test_quantized.test_bytes_with_offsets_are_read_back("int8")
     test_cpu.test_a_matrix_is_packed_in_many_slices(gated=True)
     test_cpu.test_a_context_of_several_segments_matches_the_reference(window=300)
     test_cpu.test_a_long_context_has_the_same_bits_in_prefill_and_decode_on_any_threads(300, None)

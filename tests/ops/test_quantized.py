@@ -78,6 +78,15 @@ def test_no_integer_sum_overflows(bits):
     torch.testing.assert_close(result, x @ codes.float().T, rtol=0.02, atol=0)
 
 
+@each_arithmetic
+def test_bytes_with_offsets_are_read_back(arithmetic):
+    kernels, block = CpuKernels(1, arithmetic), (Factor(torch.float32, 32),)
+    codes, x = torch.arange(256, dtype=torch.uint8).view(4, 64), Rig(None).host(50, 64)
+    weight = kernels.pack(Matrix([plain(Coding(8, block, block), codes, torch.full((4, 2), 0.5), -torch.ones(4, 2))]))
+    assert torch.equal(kernels.embed(ids(4), weight), codes / 2 - 1)
+    assert_near(kernels.linear(x, weight), x @ (codes / 2 - 1).T, arithmetic)
+
+
 def test_every_fp8_number_is_read():
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8).repeat(3, 1)
     scales, kernels = torch.tensor([[1.0], [3e-7], [1e9]]).repeat(1, 2), CpuKernels(1, "int8")
@@ -111,18 +120,20 @@ def test_parts_may_differ_in_type_and_in_order_and_fill_no_whole_panel(arithmeti
 
 
 @each_arithmetic
-@pytest.mark.parametrize("up_kind", ["Q4_1", "Q8_0"], ids=["alike", "unalike"])
-def test_experts_each_have_an_order_of_their_own(arithmetic, up_kind, caplog):
+@pytest.mark.parametrize(
+    ("up_kind", "shift"), [("Q4_1", 0), ("Q8_0", 0), ("Q4_1", 9)], ids=["alike", "types", "orders"]
+)
+def test_experts_each_have_an_order_of_their_own(arithmetic, up_kind, shift, caplog):
     rig, results = Rig(None), []
     x, router = rig.host(30, 64), Matrix([rig.matrix(4, 64)])
-    ups = [(shuffled("Q4_1", 32, 64, seed), shuffled(up_kind, 32, 64, seed)) for seed in range(4)]
+    ups = [(shuffled("Q4_1", 32, 64, seed), shuffled(up_kind, 32, 64, seed + shift)) for seed in range(4)]
     downs = [(shuffled if seed else random_matrix)("Q5_0", 64, 32, seed) for seed in range(4)]
     for side, kernels in enumerate([CpuKernels(2, arithmetic), CpuKernels(1)]):
         up = kernels.pack_experts([Matrix([it[side] for it in pair], None, "silu", True) for pair in ups])
         down = kernels.pack_experts([Matrix([pair[side]]) for pair in downs])
         results.append(kernels.mix_experts(x, x, Experts(CpuKernels(1).pack(router), up, down, 2)))
     assert (results[0] - results[1]).std() < 2 * ERRORS[arithmetic] * results[1].std()
-    assert ("widened to fp32" in caplog.text) == (up_kind == "Q8_0")
+    assert ("widened to float32" in caplog.text) == bool(shift)
 
 
 @each_arithmetic

@@ -1,5 +1,7 @@
 """From a GGUF file's metadata to transformers' config. What llama.cpp only assumes is spelled out here."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +12,8 @@ from trueodds.engine.checkpoint.gguf.header import Header
 from trueodds.engine.checkpoint.gguf.tensors import read_floats
 from trueodds.engine.checkpoint.settings import check_rope
 from trueodds.engine.errors import StartupError
+
+logger = logging.getLogger("trueodds.engine")
 
 Fields = dict[str, Any]
 
@@ -29,7 +33,7 @@ _SIZES = (
     "_kernel",
     "_cache",
     "_per_layer_input",
-    "_layers",
+    "kv_layers",
 )
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     it: it for it in ("top_k", "top_p", "min_p")
@@ -50,6 +54,8 @@ class _Keys:
         self.unread.discard(key := self.prefix + name)
         if (value := self.header.metadata.get(key, default)) is _REQUIRED:
             raise ValueError(f"it has no key {key}")
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            raise ValueError(f"{key} is {value}, and must be a positive number")
         if name.endswith(_SIZES) and key in self.header.metadata:  # Checked before anything is built from it.
             limit = len(self.header.tensors) if name == "block_count" else self._longest_axis
             for size in value if isinstance(value, list) else [value]:
@@ -150,8 +156,10 @@ def _rope(keys: _Keys) -> Fields:
             "attention_factor": keys("rope.scaling.attn_factor", 1.0),
         }
     if kind == "yarn":
-        names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
-        stated = {ours: it for name, ours in names.items() if (it := keys(f"rope.scaling.yarn_{name}", None))}
+        stated = {name: it for name in ("beta_fast", "beta_slow") if (it := keys(f"rope.scaling.yarn_{name}", None))}
+        # The converter writes two fields to this key, and transformers obeys only one of them.
+        if keys("rope.scaling.yarn_attn_factor", None):
+            logger.warning("%srope.scaling.yarn_attn_factor is ignored, as llama.cpp ignores it.", keys.prefix)
         truncate = keys("rope.scaling.yarn_truncate", keys.prefix != "gpt-oss.")
         return rope | original | stated | {"rope_type": kind, "factor": factor, "truncate": truncate}
     if kind not in ("none", "linear"):
@@ -302,6 +310,8 @@ def _granite(keys: _Keys) -> Fields:
     if not keys("rope.scaling.finetuned", True):
         raise ValueError("its rope is switched off, as only that of Granite's Mamba models is")
     fields = _decoder(keys, "granitemoe") | _experts(keys) if keys("expert_count", 0) else _decoder(keys, "granite")
+    if fields["model_type"] == "granite" and (width := keys("expert_shared_feed_forward_length", 0)):
+        fields["intermediate_size"] = width
     return fields | {
         "attention_multiplier": keys("attention.scale", fields["head_dim"] ** -0.5),
         "embedding_multiplier": keys("embedding_scale", 1.0),

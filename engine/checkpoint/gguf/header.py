@@ -65,6 +65,10 @@ class Header:
             for name in whole.tensors.keys() & part.tensors.keys():
                 raise StartupError(f"{part.files[0]} and {whole.tensors[name].file} both hold the tensor {name}.")
             whole.tensors.update(part.tensors)
+        if (count := first.metadata.get("split.tensors.count", len(whole.tensors))) != len(whole.tensors):
+            raise StartupError(
+                f"{file} and its other parts hold {len(whole.tensors)} tensors, and should hold {count}."
+            )
         return whole
 
 

@@ -26,7 +26,8 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
     **dict.fromkeys(("gpt-2", "phi-2", "granite-docling"), _PreTokenizer()),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer(digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer("llama3")),
+    "smaug-bpe": _LLAMA3._replace(bos=False),  # Llama 3's vocabulary, in SmolLM3 too.
+    "dbrx": _PreTokenizer("llama3"),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _PreTokenizer("qwen35", nfc=True),
     "tekken": _PreTokenizer("tekken", whole_words=True, bos=True),
@@ -46,6 +47,7 @@ _ENDINGS = {
     ),
     *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 }
+_OPENINGS = {"<start_of_turn>", "<|turn>"}  # Early Gemma files have these, and the endings, as ordinary tokens.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "▁"
 
@@ -80,7 +82,8 @@ class Vocabulary:
         if not self.tokens or len(kinds) != len(self.tokens):
             raise ValueError(f"it has {len(self.tokens):,} tokens and {len(kinds):,} types of them")
         roles = {name: self._id(role) for name, role in _ROLES.items()}
-        for index in {*self.eos_token_ids(), roles["bos_token"]}:
+        openings = (index for index, token in enumerate(self.tokens) if token in _OPENINGS)
+        for index in {*self.eos_token_ids(), *openings, roles["bos_token"]}:
             if index is not None and kinds[index] == TokenType.NORMAL:
                 kinds[index] = TokenType.CONTROL
         # A converter fills the logits' width with [PAD123].
@@ -96,7 +99,8 @@ class Vocabulary:
         else:
             raise self._unknown("tokenizer", model)
         backend.add_tokens(self._added_tokens(kinds))
-        self._frame(backend, self._get("add_bos_token", bos), self._get("add_eos_token", False))
+        # Gemma 4 needs BOS, and llama.cpp gives it one even where a file says otherwise.
+        self._frame(backend, model == "gemma4" or self._get("add_bos_token", bos), self._get("add_eos_token", False))
         named = {name: self.tokens[index] for name, index in roles.items() if index is not None}
         return TokenizersBackend(tokenizer_object=backend, chat_template=self.chat_template(), **named)
 
@@ -123,7 +127,11 @@ class Vocabulary:
         backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
         prefix = self._get("add_space_prefix", self._get("model") == "llama")
         spaces = normalizers.Replace(" ", _SPACE)
-        backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces]) if prefix else spaces
+        # No file says so, but Mistral's from v0.3 on, which have this token, add the space only at a text's start.
+        if prefix and "[INST]" in ids:
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        else:
+            backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces]) if prefix else spaces
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefix))])
         return backend

@@ -158,15 +158,10 @@ def fp8_matrix(parts: Parts, scale_name: str, stated: Sequence[Block]) -> Stored
     scale = Factor(torch.bfloat16 if powers else scales.dtype, parts.span(block[1], shape[-1]))
     coding = Coding(8, (scale,), fp8=True)
 
-    def decode(codes: Tensor, scales: Tensor) -> Sequence[Tensor]:
-        if (codes & 127).max() == 127:  # The kernels would read it as a number.
-            raise parts.error("holds NaN")
-        return codes, scales
-
     def matrix() -> Quantized:
         own = 2 * mxfp4_scales(values(scales).view(torch.uint8)) if powers else values(scales)
         stored = values(parts.codes).view(torch.uint8), spread(own, shape, block, scale.span)
-        return Quantized(coding, shape, stored, decode)
+        return Quantized(coding, shape, stored, lambda *rows: rows)
 
     return parts.stored("FP8", shape, coding, matrix)
 

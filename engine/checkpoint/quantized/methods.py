@@ -67,11 +67,14 @@ def decoded(weights: Weights, settings: Settings) -> Weights:
     tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.endswith(_UNUSED_SCALES)}
     for ending, (own_ending, read) in method.readers.items():
         for name in [name for name in tensors if name.endswith(ending)]:
-            if name in tensors and _holds_codes(tensors[name]):
+            if name in tensors and _holds_codes(tensors[name], ending):
                 prefix = name.removesuffix(ending)
                 tensors[prefix + own_ending] = read(Parts(tensors, prefix, ending), settings)
     return replace(weights, tensors=tensors, meant_for_rounded_activations=method.rounds_activations(settings))
 
 
-def _holds_codes(tensor: StoredTensor) -> bool:
-    return not tensor.kind and tensor.format not in FLOATS.values() and "scale" not in tensor.name.rpartition(".")[2]
+def _holds_codes(tensor: StoredTensor, ending: str) -> bool:
+    """Stacked experts have no ending to go by."""
+    return not tensor.kind and (
+        tensor.format not in FLOATS.values() if ending else tensor.format == torch.float8_e4m3fn
+    )

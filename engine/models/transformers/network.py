@@ -127,7 +127,9 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise Unsupported(f"{name} is {list(stored)} where the config says {list(wanted)}")
     if report["missing_keys"]:
         raise Unsupported(f"the checkpoint has no tensor {min(report['missing_keys'])}")
-    unused = sorted(name for name in report["unexpected_keys"] if not STALE_BUFFER.search(name))
+    unused = sorted(
+        name for name in report["unexpected_keys"] if not (STALE_BUFFER.search(name) or weights.is_zero_bias(name))
+    )
     modules = dict(model.named_modules())
     for name in unused:
         if (layer := _LAYER.match(name)) and layer[0] in modules:

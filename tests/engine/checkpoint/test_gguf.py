@@ -56,6 +56,19 @@ def test_the_plan_says_what_becomes_of_each_type(file, tmp_path):
     assert "IQ3_S rounded to int8" in plan_line(serve(widened, quantization="int8"), "Weights")
 
 
+def test_a_gate_unlike_its_up_projection_is_widened_and_counted(tmp_path):
+    engine = serve(write_gguf(tmp_path, kinds={"ffn_gate": "Q5_K"}))
+    assert "Q5_K widened to float32 20%, Q4_K widened to float32 20%, 2.48 MiB" in plan_line(engine, "Weights")
+    assert worst_error(run(engine), transformers_model(tmp_path)) < 1e-3
+
+
+def test_yarn_s_ambiguous_factor_is_ignored_aloud(tmp_path, caplog):
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 128, "yarn_attn_factor": 0.878}
+    file = write_gguf(tmp_path, keys={f"qwen2.rope.scaling.{name}": value for name, value in keys.items()})
+    assert "attention_factor" not in Checkpoint.open(str(file)).config.rope_parameters
+    assert "yarn_attn_factor is ignored" in caplog.text
+
+
 def test_a_back_end_without_such_kernels_widens_the_weights(file):
     dtype = Checkpoint.open(str(file)).weights.dtype
     engine = serve(file, Backend(ReferenceKernels(torch.device("cpu"), dtype), ReferenceSampler))
@@ -132,7 +145,10 @@ def with_tensor(name, *shape):
         ({"keys": {"qwen2.embedding_length": None}}, "has no key qwen2.embedding_length"),
         ({"keys": {"qwen2.block_count": 2**31}}, "qwen2.block_count is 2147483648, which its tensors do not fit"),
         ({"keys": {"qwen2.attention.key_length": 2**30}}, "qwen2.attention.key_length is 1073741824"),
-        ({"keys": {"qwen2.rope.freq_base": -1.0}}, "rope_theta in .* must be a positive number"),
+        ({"keys": {"qwen2.rope.freq_base": -1.0}}, "qwen2.rope.freq_base is -1.0, and must be a positive number"),
+        ({"keys": {"qwen2.attention.layer_norm_rms_epsilon": np.nan}}, "layer_norm_rms_epsilon is nan"),
+        ({"keys": {"split.tensors.count": 99}}, "hold 27 tensors, and should hold 99"),
+        ({"change": lambda tensors: tensors["output.weight"][0][5].fill(255)}, r"output\.weight in .* holds NaN"),
         ({"keys": {"qwen2.block_count": 1}}, r"no place for the tensor blk\.1\."),
         ({"keys": {"qwen2.feed_forward_length": 256}}, r"blk\.0\.ffn_gate\.weight is \[512, 256\] where"),
         ({"change": without("blk.1.ffn_up.weight")}, r"has no tensor blk\.1\.ffn_up\.weight"),

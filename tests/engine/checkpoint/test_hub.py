@@ -149,9 +149,10 @@ def test_a_model_that_cannot_be_had_gets_one_clear_line(hub, monkeypatch, model,
 
 @pytest.fixture
 def quants(hub, tmp_path):
-    """Only the first and the split one are real."""
+    """The last four are no real files."""
     write_gguf(tmp_path / "whole").rename(hub.folder / "m-Q4_K_M.gguf")
     write_gguf(tmp_path / "split", "Q8_0", split_max_tensors=20)
+    (hub.folder / "m_q4_0-it.gguf").write_bytes((hub.folder / "m-Q4_K_M.gguf").read_bytes())
     (hub.folder / "Q8_0").mkdir()
     for part in (tmp_path / "split").glob("*.gguf"):
         part.rename(hub.folder / "Q8_0" / part.name)
@@ -163,6 +164,7 @@ def quants(hub, tmp_path):
     ("tag", "files"),
     [
         ("q4_k_m", {"m-Q4_K_M.gguf"}),
+        ("Q4_0", {"m_q4_0-it.gguf"}),
         ("m-Q4_K_M.gguf", {"m-Q4_K_M.gguf"}),
         ("Q8_0", {"Q8_0/model-00001-of-00002.gguf", "Q8_0/model-00002-of-00002.gguf"}),
     ],

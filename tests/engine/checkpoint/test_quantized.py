@@ -124,7 +124,10 @@ def test_fp8_blocks_need_not_fit_a_family_s_widths(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("family", "fields"), [("olmo2", {}), ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2})])
 def test_a_family_that_is_not_tuned_is_widened(family, fields, tmp_path):
     folder = write_checkpoint(tmp_path / "model", family, **SIZES | fields)
-    exact, engine = to_fp8(folder), serve(folder)
+    exact = to_fp8(folder)
+    stray = {"model.layers.0.self_attn.o_proj.bias": torch.zeros(256), "vision_tower.position_ids": torch.arange(9)}
+    edit_tensors(folder, lambda tensors: tensors.update(stray))
+    engine = serve(folder)
     assert model_path(engine) == "general"
     assert "FP8 widened to float32" in plan_line(engine, "Weights")
     assert worst_error(run(engine), transformers_model(exact)) < 3e-4
@@ -167,6 +170,7 @@ def put(name, make):
         ("W4A16, asymmetric", lambda tensors: tensors.pop(Q + "weight_zero_point"), f"has no {Q}weight_zero_point"),
         ("FP8 by block", put("weight", lambda it: it.view(torch.float8_e5m2)), "is torch.float8_e5m2, and should be"),
         ("FP8 by block", put("weight", lambda it: torch.full_like(it, torch.nan)), f"{Q}weight in .* holds NaN"),
+        ("FP8 by block", put("weight_scale", lambda it: it / 0), f"{Q}weight in .* holds NaN or infinity"),
         ("NVFP4", put("weight_scale", lambda it: it[:, :3]), rf"{Q}weight_scale in .* should be \[256, 16\]"),
     ],
 )

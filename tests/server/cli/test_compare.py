@@ -94,11 +94,13 @@ def test_a_model_is_no_distance_from_itself_but_some_from_its_int4(pair, tmp_pat
         ("plain".encode("utf-16-le"), {}, "Save it as UTF-8"),
         (b"some text", {"context": 9999}, "--context 9999 is beyond the model's 512 positions"),
         (b"some text", {"model_b": "other"}, "different vocabularies"),
+        (b"some text", {"model_b": "wider"}, "different vocabularies"),
     ],
 )
 def test_what_cannot_be_compared_is_refused(content, options, words, pair, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sentencepiece().save_pretrained(write_checkpoint(tmp_path / "other"))
+    write_checkpoint(tmp_path / "wider", tokenizer=True, vocab_size=900)
     (text := tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(StartupError, match=words):
         compare(

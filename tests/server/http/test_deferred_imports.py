@@ -31,7 +31,7 @@ import transformers
 from transformers.activations import ACT2FN
 from transformers.models import LlamaConfig
 assert "silu" in ACT2FN and transformers.LlamaConfig is LlamaConfig
-assert type(pipeline.prompts.tokenizer) is sys.modules["transformers"].GPT2Tokenizer
+assert type(pipeline.prompts.tokenizer) is sys.modules["transformers"].TokenizersBackend
 loaded()
 """
     assert after_loading("HuggingFaceTB/SmolLM2-135M-Instruct", code) == ["False"] * 3 + ["True"] * 3

@@ -1,5 +1,7 @@
 """Builds the tuned decoder from a checkpoint, a matrix at a time, and accounts for every tensor in it."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import Quantization
-from trueodds.engine.models.census import take_census
+from trueodds.engine.models.census import Census, take_census
 from trueodds.engine.models.protocol import Sparsity
 from trueodds.engine.models.tuned.architecture import read_architecture
 from trueodds.engine.models.tuned.decoder import Decoder, Layer
@@ -22,7 +24,10 @@ from trueodds.engine.models.tuned.packing.tensors import Tensors
 from trueodds.engine.models.tuned.rotary import rotary_table
 from trueodds.engine.models.tuned.shapes import Rope
 from trueodds.ops.protocol import Kernels, Pool, Weight
+from trueodds.ops.quantizers import held_as
 
+# All that tells a layer's experts apart, or a gate from its up projection.
+_PACKED_TOGETHER = re.compile(r"(?<=experts\.)\d+|\b(gate_proj|up_proj|w1|w3)\b")
 _LAYERS_AT_ONCE = 4  # Each has its stored weights in memory meanwhile.
 
 
@@ -43,16 +48,7 @@ class Packer(Generic[Weight, Pool]):
         self._architecture = architecture = read_architecture(checkpoint.config)
         self._config, self._positions = checkpoint.text_config, positions
         self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization)
-        names = architecture.family.names
-        tables = (names.embedding, names.positions or "lm_head", "lm_head")
-        self.census = take_census(
-            (
-                tensor,
-                for_tables(quantization) if name.startswith(tables) else quantization,
-                self._parts.tensors.rounded_to,
-            )
-            for name, tensor in self._parts.tensors.used.items()
-        )
+        self.census = self._census()
         self.rotary_bytes = 4 * positions * sum(rope.rotated for rope in architecture.ropes)
         self.hidden_size, self.vocab_size = architecture.hidden_size, architecture.vocab_size
         self.cache_shape = architecture.cache_shape(positions, kernels.kv_dtype)
@@ -85,6 +81,15 @@ class Packer(Generic[Weight, Pool]):
         )
         parts.tensors.check_all_read()
         return decoder
+
+    def _census(self) -> Census:
+        names, parts = self._architecture.family.names, self._parts
+        tables, groups = (names.embedding, names.positions or "lm_head", "lm_head"), defaultdict(list)
+        for name, tensor in parts.tensors.used.items():
+            quantization = for_tables(parts.quantization) if name.startswith(tables) else parts.quantization
+            format = held_as(tensor.format or tensor.dtype, quantization, parts.tensors.rounded_to)
+            groups[_PACKED_TOGETHER.sub("", name)].append((tensor, format))
+        return take_census(groups.values())
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         shape, tensors = (self.vocab_size, self.hidden_size), self._parts.tensors

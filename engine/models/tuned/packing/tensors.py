@@ -50,8 +50,7 @@ class Tensors:
 
     def check_all_read(self) -> None:
         for name in sorted(self._unread):
-            # AutoGPTQ gives a bias of zeros to layers that have none.
-            if not name.endswith(".bias") or as_floats(self._weights.read(name)).any():
+            if not self._weights.is_zero_bias(name):
                 raise Unsupported(f"the tuned decoder has no place for the tensor {self._weights.tensors[name].name}")
 
     def _stored(self, name: str) -> StoredTensor:
