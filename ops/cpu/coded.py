@@ -30,16 +30,20 @@ _I8, _I16 = ir.IntType(8), ir.IntType(16)
 
 
 class Coded:
-    """For fp32 products, or for int8 ones: then each group of activations becomes bytes and a trailer of floats.
+    """For fp32 products, or for int8 ones: then each group of activations becomes bytes, and floats for each block.
 
-    The trailer has their scale. For each block it has what `zero` adds to its sum, then its own sum for the offsets.
+    Those are the block's scale, what `zero` adds to its sum of products, and its own sum for the offsets.
     """
 
     def __init__(self, coding: Coding, product: Product) -> None:
         self.coding, self.product, self.rounds = coding, product, product is not FP32
         self.name = f"{product.numbers}_{coding.bits}_bits_{zlib.crc32(repr(coding).encode()):08x}"
         spans = [factor.span for factor in coding.factors]
-        self.chunk, self.block = max(CHAIN, *spans), min(GROUP, *spans)
+        self.largest = max(coding.table, default=2**coding.bits - 1)
+        # x86 without VNNI adds two products in 16 bits. Beside large codes, all processors leave it room, so that their
+        # bits agree. Shorter blocks win back the precision that this costs.
+        self._leaves_room = self.rounds and self.largest > 127
+        self.chunk, self.block = max(CHAIN, *spans), min(GROUP // (1 + self._leaves_room), *spans)
         self.blocks, self.groups = GROUP // self.block, self.chunk // GROUP
         sizes = [PANEL * self.chunk // factor.span * factor.dtype.itemsize for factor in coding.factors]
         self._factor_starts = [sum(sizes[:index]) for index in range(len(sizes))]
@@ -51,11 +55,11 @@ class Coded:
         # Whole bytes are widened to floats fastest from [inputs][PANEL].
         self._by_input = coding.bits == 8 and not self.rounds
 
-        self.largest = max(coding.table, default=2**coding.bits - 1)
-        signed_product = self.rounds and not product.unsigned and self.largest > 127
+        signed_product = self._leaves_room and not product.unsigned
         self._signed = signed_product or (self._by_input and coding.zero == 128)  # Values are taken less 128.
         self.zero = coding.zero - 128 * self._signed
-        self.x_group_bytes = GROUP + 4 * (1 + self.blocks * (bool(self.zero) + bool(coding.offsets)))
+        self._trailer_bytes = 4 * (1 + bool(self.zero) + bool(coding.offsets))
+        self.x_group_bytes = GROUP + self.blocks * self._trailer_bytes
         self.x_bytes = self.groups * self.x_group_bytes if self.rounds else 4 * self.chunk
 
     def pack(self, target: Tensor, codes: Tensor, *factors: Tensor) -> None:
@@ -104,30 +108,30 @@ class Coded:
 
     def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
         with emit.loop(builder, 0, self.groups) as group:
-            values = emit.read(builder, offset(builder, floats, (group, 4 * GROUP)), ir.VectorType(F32, GROUP))
-            bounds = [values]
-            if self.largest > 127:
-                # x86 without VNNI adds two products in 16 bits. All processors leave it room, so that their bits agree.
-                bounds.append(builder.fadd(values, rounding.partners(builder, values, 1)))
-            least_scale = builder.fmul(rounding.largest(builder, *bounds), F32(1 / 127))
-            integers, scale = rounding.to_integers(builder, values, least_scale)
-            blocks = (emit.shuffle(builder, integers, range(at, at + self.block)) for at in range(0, GROUP, self.block))
-            # These are exact, since the scale has only 8 bits.
-            sums = [builder.fmul(builder.sitofp(emit.reduce(builder, "add", it), F32), scale) for it in blocks]
-            addends = [builder.fmul(own, F32(-self.zero)) for own in sums if self.zero]
             place = offset(builder, target, (group, self.x_group_bytes))
-            emit.write(builder, place, builder.trunc(integers, ir.VectorType(_I8, GROUP)))
-            for index, value in enumerate([scale, *addends, *(sums if self.coding.offsets else ())]):
-                emit.write(builder, offset(builder, place, GROUP + 4 * index), value)
+            for block in range(self.blocks):
+                source = offset(builder, floats, (group, 4 * GROUP), 4 * block * self.block)
+                values = emit.read(builder, source, ir.VectorType(F32, self.block))
+                pairs = [builder.fadd(values, rounding.partners(builder, values, 1))] if self._leaves_room else []
+                least_scale = builder.fmul(rounding.largest(builder, values, *pairs), F32(1 / 127))
+                integers, scale = rounding.to_integers(builder, values, least_scale)
+                narrow = builder.trunc(integers, ir.VectorType(_I8, self.block))
+                emit.write(builder, offset(builder, place, block * self.block), narrow)
+                # Exact, since the scale has only 8 bits.
+                total = builder.fmul(builder.sitofp(emit.reduce(builder, "add", integers), F32), scale)
+                trailer = scale, builder.fmul(total, F32(-self.zero)), total
+                for own, value in zip(self._trailer(builder, place, block), trailer, strict=True):
+                    if own is not None:
+                        emit.write(builder, own, value)
 
-    def read_trailer(self, builder: Any, x: Any, block: int) -> tuple[Any, Any, Any]:
-        """The scale, the addend and the sum for a block of the group at `x`, in all lanes. None if there is no need."""
+    def read_trailer(self, builder: Any, x: Any, block: int) -> list[Any]:
+        """A block's scale, addend and sum, of the group at `x`, in all lanes. None where there is no need."""
+        places = self._trailer(builder, x, block)
+        return [it and emit.broadcast(builder, emit.read(builder, it, F32), LANES) for it in places]
 
-        def read(index: int) -> Any:
-            return emit.broadcast(builder, emit.read(builder, offset(builder, x, GROUP + 4 * index), F32), LANES)
-
-        addend = read(1 + block) if self.zero else None
-        return read(0), addend, read(1 + self.blocks * bool(self.zero) + block) if self.coding.offsets else None
+    def _trailer(self, builder: Any, x: Any, block: int) -> list[Any]:
+        places = (offset(builder, x, GROUP + block * self._trailer_bytes + 4 * index) for index in range(3))
+        return [next(places) if needed else None for needed in (True, self.zero, self.coding.offsets)]
 
     def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
         with emit.loop(builder, 0, self.groups) as group:

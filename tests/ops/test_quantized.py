@@ -20,11 +20,11 @@ from trueodds.ops.reference import ReferenceKernels
 ERRORS = {"fp32": 1e-6, "int8": 1e-2}  # Of a result's typical size.
 each_arithmetic = pytest.mark.parametrize("arithmetic", ERRORS)
 RECORDED = {
-    "Q8_0": "bd484dbf8880",
+    "Q8_0": "de56178cb3a1",
     "Q4_K": "5359c51c5d74",
     "Q5_1": "0edce64e6210",
-    "Q6_K": "dbeca1ff246a",
-    "IQ4_NL": "0e2a38218117",
+    "Q6_K": "745ff8112004",
+    "IQ4_NL": "24d338e5d5cb",
 }
 
 

@@ -58,6 +58,11 @@ def test_eight_lanes_are_right_on_avx2_and_compile_for_neon(tmp_path):
         assert name not in IN_FP32 or re.search(r"fmla\s+v\d+\.4s", assembly), name
 
 
+@pytest.mark.slow
+def test_quantized_weights_are_right_in_sixteen_lanes(tmp_path):
+    run(["tests.ops.sixteen_lanes"], {"NUMBA_CACHE_DIR": str(tmp_path)})
+
+
 @needs_avx2
 def test_narrow_products_are_right_on_avx2():
     run(["pytest", "tests/ops/test_narrow.py"], {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2})
