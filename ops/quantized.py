@@ -43,7 +43,7 @@ class Coding:
             codes = torch.tensor(self.table, dtype=torch.uint8)[codes.int()]
         values = (codes.view(torch.float8_e4m3fn) if self.fp8 else codes).float() - self.zero
         spread = [
-            own.float().repeat_interleave(factor.span, 1)[:, : codes.shape[1]]
+            own.float()[..., None].expand(-1, -1, factor.span).flatten(1)[:, : codes.shape[1]]
             for own, factor in zip(factors, self.factors, strict=True)
         ]
         scaled = values * math.prod(spread[: len(self.scales)])
@@ -89,12 +89,13 @@ class Quantized:
         """In fp32, with the inputs in order."""
         floats = torch.empty(self.shape, dtype=torch.float32)
         step = 1 if floats.ndim > 2 else max(1, SLICE_ELEMENTS // self.shape[-1])
+        places = None if self.order is None else self.order.argsort()
         for first in range(0, len(self), step):
             if floats.ndim > 2:
                 floats[first] = self[first].floats()
             else:
                 rows = self.coding.floats(*self.decode(*self[first : first + step].stored))
-                floats[first : first + step, slice(None) if self.order is None else self.order] = rows
+                floats[first : first + step] = rows if places is None else rows.gather(1, places.expand_as(rows))
         return floats
 
 

@@ -62,7 +62,7 @@ class Checkpoint:
 
     @property
     def is_gguf(self) -> bool:
-        return not self.path.is_dir()
+        return self.path.is_file()
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

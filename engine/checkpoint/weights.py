@@ -22,6 +22,7 @@ WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 # Masks and frequencies that old checkpoints saved, and that follow from the config.
 STALE_BUFFER = re.compile(r"\.(inv_freq|causal_mask|(attn|attention)\.(masked_)?bias)$")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # Those that the kernels take.
+_LONGEST_HEADER = 10**8  # The format's own limit, in bytes.
 _DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
@@ -142,6 +143,7 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
     if _is_pickle(file):
         listed = {name: (it.shape, it.dtype) for name, it in torch.load(file, "meta", weights_only=True).items()}
     else:
+        _check_length(file)
         with safe_open(file, "pt") as opened:
             slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
             listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
@@ -149,6 +151,19 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
         name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name))
         for name, (shape, dtype) in listed.items()
     }
+
+
+def _check_length(file: Path) -> None:
+    """safetensors would not say which tensor is cut."""
+    size = file.stat().st_size
+    with file.open("rb") as opened:
+        if (start := 8 + int.from_bytes(opened.read(8), "little")) > min(size, _LONGEST_HEADER):
+            raise ValueError("its header runs past its end")
+        header = json.loads(opened.read(start - 8))
+    ends = [(start + it["data_offsets"][1], name) for name, it in header.items() if name != "__metadata__"]
+    for end, name in sorted(ends):
+        if end > size:
+            raise ValueError(f"the tensor {name} ends at byte {end:,} of {size:,}")
 
 
 def _read_tensor(file: Path, name: str) -> Tensor:

@@ -38,10 +38,8 @@ class TensorInfo(NamedTuple):
 
     def blocks(self) -> Tensor:
         """Bytes [..., blocks, a block's bytes], in a mapping of their own: its pages leave memory when they do."""
-        skipped = self.start % mmap.ALLOCATIONGRANULARITY
-        with self.file.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), skipped + self.size, access=mmap.ACCESS_COPY, offset=self.start - skipped)
-        flat = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        # Python's own mappings each keep the file open, and a layer may have a thousand experts' matrices.
+        flat = torch.from_file(str(self.file), size=self.start + self.size, dtype=torch.uint8)[self.start :]
         return flat.view(*self.shape[:-1], -1, GGML_QUANT_SIZES[self.type][1])
 
 

@@ -38,6 +38,14 @@ def _group(parts: Parts, scales: StoredTensor, inputs: int, settings: Settings) 
     return min(int(group), inputs)
 
 
+def _by_output(words: Tensor) -> Tensor:
+    """From AWQ's [n, outputs / 8] to bytes [outputs, n]."""
+    turned = words.T.contiguous()
+    return (
+        torch.stack([(turned >> 4 * place).to(torch.uint8) for place in _AWQ_ORDER], 1).bitwise_and_(15).flatten(0, 1)
+    )
+
+
 def read_awq(parts: Parts, settings: Settings) -> StoredTensor:
     inputs, words = parts.matrix_shape(parts.checked(parts.codes, [torch.int32]))
     scales = parts.take("scales", SCALES)
@@ -47,18 +55,10 @@ def read_awq(parts: Parts, settings: Settings) -> StoredTensor:
     if inputs % 2:
         raise parts.error("has an odd number of inputs")
 
-    def in_order(fields: Tensor) -> Tensor:
-        return fields.view(len(fields), -1, 8)[..., _AWQ_ORDER].flatten(1).T
-
     def read() -> tuple[Tensor, Tensor, Tensor, None]:
         # Two inputs to a byte, in place of two outputs.
-        codes = unpack(values(parts.codes), 4)
-        return (
-            in_order(codes[::2].add(codes[1::2], alpha=16)),
-            values(scales).T,
-            in_order(unpack(values(zeros), 4)),
-            None,
-        )
+        even, odd = (_by_output(values(parts.codes)[first::2]) for first in range(2))
+        return even.add_(odd, alpha=16), values(scales).T, _by_output(values(zeros)), None
 
     return integer_matrix(parts, "AWQ int4", (8 * words, inputs), 4, (1, group), scales.dtype, read, symmetric=False)
 

@@ -4,6 +4,7 @@ import re
 import struct
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -121,6 +122,12 @@ def test_a_split_model_is_the_same_model_from_any_part(file, tmp_path):
         serve(parts[0])
     with pytest.raises(StartupError, match="is one of 3 parts"):
         serve(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+def test_tensors_in_use_keep_no_file_open(file):
+    weights, before = Checkpoint.open(str(file)).weights, psutil.Process().num_fds()
+    held = [weights.read("layers.0.mlp.up_proj.weight") for _ in range(200)]
+    assert psutil.Process().num_fds() < before + len(held) / 2
 
 
 def without(name):

@@ -194,3 +194,10 @@ def test_another_layout_is_left_to_transformers_and_named_if_that_fails(settings
     edit_json(folder / "config.json", quantization_config=settings)
     with pytest.raises(StartupError, match=words):
         serve(folder)
+
+
+def test_a_truncated_file_is_named_with_its_tensor(folder):
+    to_fp8(folder)
+    (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(StartupError, match=r"model.safetensors is truncated .* the tensor model\S+ ends at byte"):
+        serve(folder)
