@@ -3,7 +3,8 @@ PEERS ?= llamacpp openvino vllm
 .PHONY: bench
 
 # A peer that does not install here is left out of the race, with a line that says so.
-bench: install $(if $(PEERS),format-tools)
+bench: install
+	@$(MAKE) -sk format-tools || echo "Without llama.cpp's tools, gguf-race, which runs last, will fail."
 	@for peer in $(PEERS); do $(MAKE) -s .venv-$$peer/installed || echo "$$peer did not install, and is left out."; done
 	$(BIN)/python -m benchmarks.run $(if $(PEERS),,--no-peers) $(ARGS)
 

@@ -28,7 +28,6 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "race": _race,
     "large-race": lambda options: _charted("large-race", options, *large_race(options.peers)),
     "mixture-race": lambda options: mixture_race(options.rounds, options.peers),
-    "gguf-race": lambda options: gguf_race(options.rounds, options.peers),
     "hybrid": lambda options: hybrid.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),
@@ -36,6 +35,7 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "scoring-memory": lambda options: scoring_memory.measure(),
     "large-model": lambda options: large_model.measure(),
     "sampler": lambda options: sampler_costs(),
+    "gguf-race": lambda options: gguf_race(options.rounds, options.peers),
 }
 
 
