@@ -19,7 +19,9 @@ PLATFORM = "x86_64-manylinux_2_36"  # The images' Debian 12.
 
 
 def made_by(target):
-    return subprocess.check_output(["make", "--dry-run", "--always-make", target, "TORCH_INDEX="], cwd=ROOT, text=True)
+    # The formats' tools go to a folder of their own, with no dependencies.
+    command = ["make", "--dry-run", "--always-make", "--assume-old=format-tools", target, "TORCH_INDEX="]
+    return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
 def image(target):
