@@ -12,6 +12,7 @@ from tests.engine.models.published import PUBLISHED, write_config
 from tests.ggml import WIDE
 from tests.quantizing import edit_tensors
 from tests.tiny import model_class, write_checkpoint
+from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.gguf.blocks import BLOCK_TYPES
 
 # Q8_0 needs widths that divide by 32.
@@ -111,3 +112,12 @@ def test_llama_cpp_s_mxfp4_and_its_split_files(tmp_path, convert):
     engine = serve(min(tmp_path.glob("m-0*.gguf")))
     assert len(engine.checkpoint.files) > 2 and "MXFP4" in plan_line(engine, "Weights")
     assert worst_error(run(engine), transformers_model(folder)) < 1e-3
+
+
+def test_an_expert_of_a_widened_type_is_decoded_alone(tmp_path, convert):
+    folder = write_checkpoint(tmp_path / "model", "mixtral", **WIDE, num_local_experts=4)
+    llama_tools.quantize(convert(folder, "f32"), "IQ3_S", file := tmp_path / "quantized.gguf", "--pure")
+    [stack] = [it for it in gguf.GGUFReader(file).tensors if it.name == "blk.1.ffn_up_exps.weight"]
+    expert = Checkpoint.open(str(file)).weights.read("layers.1.block_sparse_moe.experts.2.w3.weight")
+    assert torch.equal(expert, torch.tensor(gguf.dequantize(stack.data, stack.tensor_type))[2])
+    assert expert.untyped_storage().nbytes() == expert.nbytes

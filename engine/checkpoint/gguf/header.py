@@ -36,6 +36,13 @@ class TensorInfo(NamedTuple):
         block, block_bytes = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // block * block_bytes
 
+    def rows(self, first: int, count: int) -> "TensorInfo":
+        """Along its first axis."""
+        return self._replace(shape=(count, *self.shape[1:]), start=self.start + self.size * first // self.shape[0])
+
+    def unstacked(self) -> list["TensorInfo"]:
+        return [self.rows(index, 1)._replace(shape=self.shape[1:]) for index in range(self.shape[0])]
+
     def blocks(self) -> Tensor:
         """Bytes [..., blocks, a block's bytes], in a mapping of their own: its pages leave memory when they do."""
         # Python's own mappings each keep the file open, and a layer may have a thousand experts' matrices.

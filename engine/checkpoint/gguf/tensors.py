@@ -20,6 +20,7 @@ from trueodds.ops.quantized import Quantized, Rows, as_floats
 
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.(\w+(?:\.conv)?)")
+_HALVES = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 # llama.cpp turns neighbours in these, where transformers turns a head's two halves.
 _INTERLEAVED_ROPE = ("llama", "mixtral", "smollm3", "granite", "granitemoe")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
@@ -36,13 +37,11 @@ def read_weights(header: Header, config: PreTrainedConfig) -> Weights:
         layer = _LAYER.match(info.name)
         if info.name in _IN_THE_CONFIG or (guesses_ahead and layer and int(layer[1]) >= config.num_hidden_layers):
             continue
-        for own, whole in _unfused(info.name, _stored(info), config):
-            tensor, name = _restored(own, whole, config), names.in_transformers(own)
-            if "{}" in name and len(tensor.shape) > 1:
-                for expert in range(tensor.shape[0]):
-                    tensors[name.format(expert)] = _rows(tensor, expert, tensor.shape[1:])
-            else:
-                tensors[name] = tensor
+        # Cut while they are still bytes, so that reading a part decodes no more than that part.
+        stacked = layer and layer[2].endswith("_exps") and len(info.shape) > 1
+        for expert, whole in enumerate(info.unstacked() if stacked else [info]):
+            for name, part in _unfused(whole, config):
+                tensors[names.in_transformers(name).replace("{}", str(expert))] = _restored(name, _stored(part), config)
     return Weights(tensors, names.in_file)
 
 
@@ -66,42 +65,28 @@ def _changed(tensor: StoredTensor, change: Callable[[Rows], Rows], shape: tuple[
     return replace(tensor, shape=shape or tensor.shape, read=lambda: change(tensor.read()))
 
 
-def _rows(tensor: StoredTensor, index: int | slice | Tensor, shape: tuple[int, ...] = ()) -> StoredTensor:
-    return _changed(tensor, lambda rows: rows[index], shape)
+def _reordered(tensor: StoredTensor, places: Tensor) -> StoredTensor:
+    return _changed(tensor, lambda rows: rows[places])
 
 
-def _unfused(name: str, tensor: StoredTensor, config: PreTrainedConfig) -> Iterator[tuple[str, StoredTensor]]:
-    """A converter may join matrices that have one input."""
-    layer, shape = _LAYER.match(name), tensor.shape
-    if layer and layer[2] == "ffn_gate_up_exps" and len(shape) == 3 and shape[1] % 2 == 0:
-        half = shape[1] // 2
-        for role, own in ("gate", slice(half)), ("up", slice(half, None)):
-            yield name.replace("gate_up", role), _changed(tensor, partial(_of_each, own), (shape[0], half, shape[2]))
-    elif layer and (heights := _fused_heights(layer[2], int(layer[1]), shape[0], config)):
-        first = 0
-        for role, height in heights.items():
-            yield (
-                name.replace(layer[2], role),
-                _rows(tensor, slice(first, first := first + height), (height, *shape[1:])),
-            )
-    else:
-        yield name, tensor
-
-
-def _of_each(own: slice, stack: Rows) -> Rows:
-    if isinstance(stack, Quantized):
-        stored = tuple(it[:, own] for it in stack.stored)
-        return replace(stack, shape=(*stored[0].shape[:2], stack.shape[2]), stored=stored)
-    return stack[:, own]
+def _unfused(info: TensorInfo, config: PreTrainedConfig) -> Iterator[tuple[str, TensorInfo]]:
+    """A converter may join matrices that have one input. Each comes with the name that it would have alone."""
+    layer, first = _LAYER.match(info.name), 0
+    if not (layer and (heights := _fused_heights(layer[2], int(layer[1]), info.shape[0], config))):
+        yield info.name, info
+        return
+    for role, height in heights.items():
+        yield info.name.replace(layer[2], role), info.rows(first, height)
+        first += height
 
 
 def _fused_heights(role: str, layer: int, rows: int, config: PreTrainedConfig) -> dict[str, int]:
-    """The last takes the rest, so that a wrong size shows there."""
+    """One of them takes the rest, so that a wrong size shows there."""
     if role == "attn_qkv_gate":
         gate = config.linear_num_value_heads * config.linear_value_head_dim
         return {"attn_qkv": rows - gate, "attn_gate": gate}
-    if role == "ssm_beta_alpha":
-        return {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
+    if role in _HALVES:
+        return dict(zip(_HALVES[role], (rows // 2, rows - rows // 2), strict=True))
     recurrent = (getattr(config, "layer_types", None) or [])[layer : layer + 1] == ["linear_attention"]
     if role != "attn_qkv" or recurrent or config.model_type in ("phi3", "gpt2"):
         return {}
@@ -116,7 +101,7 @@ def _restored(name: str, tensor: StoredTensor, config: PreTrainedConfig) -> Stor
     if family in _NORMS_PLUS_ONE and name.endswith("norm.weight") and role != "ssm_norm":
         return _changed(tensor, lambda weight: as_floats(weight).float() - 1)
     if family in _INTERLEAVED_ROPE and role in ("attn_q", "attn_k") and shape[0] % (config.head_dim or 1) == 0:
-        return _rows(tensor, torch.arange(shape[0]).view(-1, config.head_dim // 2, 2).transpose(1, 2).flatten())
+        return _reordered(tensor, torch.arange(shape[0]).view(-1, config.head_dim // 2, 2).transpose(1, 2).flatten())
     if role == "ffn_gate_inp_shexp" and len(shape) == 1:
         return _changed(tensor, lambda weight: as_floats(weight)[None], (1, *shape))
     if family.startswith("qwen3_5"):
@@ -139,7 +124,7 @@ def _value_heads_grouped(role: str, tensor: StoredTensor, config: PreTrainedConf
     places, before = torch.arange(size), size - heads * width
     places = torch.cat([places[:before], places[before:].view(-1, key_heads, width).transpose(0, 1).flatten()])
     if role != "ssm_out":
-        return _rows(tensor, places)
+        return _reordered(tensor, places)
     return _changed(
         tensor, lambda it: replace(it, order=places.argsort()) if isinstance(it, Quantized) else it[:, places]
     )
