@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from trueodds.engine.host import usable_cores
 from trueodds.ops.cpu import emit
-from trueodds.ops.cpu.formats import PANEL, Layout
+from trueodds.ops.cpu.coded import Layout
+from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.products import FLOATS, FP32, WORDS
 from trueodds.ops.cpu.routines import choose_layout
@@ -84,10 +85,8 @@ def measure_machine() -> Machine:
         runs = _runs_a_second(lambda core: _multiply(index, np.zeros((_CHAINS + 1) * LANES, np.int32)), cores)
         return runs * _ROUNDS * _CHAINS * LANES * layout.product.per_lane * 2 / 1e9
 
-    return Machine(
-        reads * floats[0].nbytes / 1e9,
-        {name: peak(*own) for name, own in zip(LAYOUTS, enumerate(LAYOUTS.values()), strict=True)},
-    )
+    peaks = {name: peak(index, layout) for index, (name, layout) in enumerate(LAYOUTS.items())}
+    return Machine(reads * floats[0].nbytes / 1e9, peaks)
 
 
 def median_machine(machines: Sequence[Machine]) -> Machine:

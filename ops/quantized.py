@@ -21,7 +21,7 @@ class Factor(NamedTuple):
 class Coding:
     """A weight is (its code's value - zero) * the product of its scales + the product of its offsets, in fp32."""
 
-    bits: int  # Of a code: 2 to 6, or 8.
+    bits: int  # Of a code: 1 to 8.
     scales: tuple[Factor, ...]
     offsets: tuple[Factor, ...] = ()
     zero: int = 0  # 0 or a power of two, so that it takes no rounding to scale it.

@@ -15,9 +15,14 @@ _BLOCK = Factor(torch.bfloat16, 32)
 INT8_BLOCKS, INT4_BLOCKS = Coding(8, (_BLOCK,), zero=128), Coding(4, (_BLOCK,), (_BLOCK,))
 
 
+def can_be_quantized(stored: WeightFormat) -> bool:
+    """Integer codes always stay as they are."""
+    return not isinstance(stored, Coding) or stored.fp8
+
+
 def held_as(stored: WeightFormat, quantization: Quantization | None, rounded_to: torch.dtype | None) -> WeightFormat:
-    """The format of weights once they are loaded. Integer codes always stay. torch.int8 leaves the layout open."""
-    if quantization and not (isinstance(stored, Coding) and not stored.fp8):
+    """The format of weights once they are loaded. torch.int8 leaves the layout open."""
+    if quantization and can_be_quantized(stored):
         return torch.int8 if quantization == "int8" else INT4_BLOCKS
     return stored if isinstance(stored, Coding) else rounded_to or stored
 

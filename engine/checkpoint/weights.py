@@ -10,7 +10,7 @@ from functools import partial, reduce
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import damaged, explained
@@ -143,10 +143,13 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
     if _is_pickle(file):
         listed = {name: (it.shape, it.dtype) for name, it in torch.load(file, "meta", weights_only=True).items()}
     else:
-        _check_length(file)
-        with safe_open(file, "pt") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
+        try:
+            with safe_open(file, "pt") as opened:
+                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+                listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
+        except SafetensorError:
+            _check_length(file)
+            raise
     return {
         name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name))
         for name, (shape, dtype) in listed.items()

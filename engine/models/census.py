@@ -11,7 +11,7 @@ import torch
 from trueodds.engine.checkpoint.weights import StoredTensor
 from trueodds.ops.protocol import Kernels
 from trueodds.ops.quantized import Coding, WeightFormat
-from trueodds.ops.quantizers import INT4_BLOCKS
+from trueodds.ops.quantizers import INT4_BLOCKS, can_be_quantized
 
 _LEAST_SHARE = 0.005  # Norms and biases are not worth a mention.
 
@@ -33,9 +33,7 @@ class Census:
     @property
     def has_floats(self) -> bool:
         """Enough for quantizing them to matter."""
-        floats = (
-            count for entry, count in self.counts.items() if not isinstance(entry.stored, Coding) or entry.stored.fp8
-        )
+        floats = (count for entry, count in self.counts.items() if can_be_quantized(entry.stored))
         return sum(floats) >= _LEAST_SHARE * self.parameters
 
     def packed_bytes(self, kernels: Kernels[Any, Any]) -> int:

@@ -13,7 +13,6 @@ from typing import Annotated, Any, TypeAlias, get_args
 import numpy as np
 import torch
 from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -122,8 +121,6 @@ def on_stack(typing: Any, count: Any, dtype: Any) -> Definition:
         return None  # type: ignore[return-value]  # Numba then asks again, with the constant.
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size=count.literal_value)
-        memory.align = 64
-        return memory
+        return emit.allocate(builder, count.literal_value, context.get_data_type(dtype.dtype))
 
     return types.CPointer(dtype.dtype)(count, dtype), lower

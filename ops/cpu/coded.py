@@ -17,7 +17,7 @@ from torch import Tensor
 
 from trueodds.ops.cpu import emit, rounding
 from trueodds.ops.cpu.emit import F32, I64, offset
-from trueodds.ops.cpu.formats import PANEL
+from trueodds.ops.cpu.formats import PANEL, Format
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.products import BYTES, FLOATS, FP32, WORDS, Product, look_up
 from trueodds.ops.cpu.simd import at, convert, gather, lane_ids, pointer, store
@@ -158,6 +158,9 @@ class Coded:
         quad, byte = divmod(index, 4)
         top = builder.shl(self.read_quad(builder, chunk, group, quad, vector), WORDS([24 - 8 * byte] * LANES))
         return builder.sitofp((builder.ashr if self._signed else builder.lshr)(top, WORDS([24] * LANES)), FLOATS)
+
+
+Layout = Format | Coded  # Any way to pack weights.
 
 
 def scaled(builder: Any, values: Any, scale: Any, addend: Any) -> Any:

@@ -62,9 +62,9 @@ def write(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def allocate(builder: Any, floats: int) -> Any:
-    """A pointer to so many floats on the stack, from the start of a cache line."""
-    memory = cgutils.alloca_once(builder, F32, size=floats)
+def allocate(builder: Any, count: int, kind: Any = F32) -> Any:
+    """A pointer to so many elements on the stack, from the start of a cache line."""
+    memory = cgutils.alloca_once(builder, kind, size=count)
     memory.align = 64
     return memory
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trueodds.ops.cpu import emit
+from trueodds.ops.cpu.coded import Layout
 from trueodds.ops.cpu.emit import I64, offset
-from trueodds.ops.cpu.formats import Layout
 from trueodds.ops.cpu.target import CACHE_LINE, IS_AMD
 
 STREAMS = 1 if IS_AMD else 4  # Intel's cores read memory faster from several places at once.

@@ -5,8 +5,8 @@ each a header and then steps. A step holds, for all the panel's outputs, the wei
 """
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trueodds.ops.cpu import emit, rounding
 from trueodds.ops.cpu.emit import F32, I32
-from trueodds.ops.cpu.products import BF16, FLOATS, FP32, INT8, INT16, WORDS, Product
+from trueodds.ops.cpu.products import BF16, FLOATS, FP32, INT8, INT16, WORDS
 from trueodds.ops.cpu.rounding import BLOCK, BLOCK_FLOATS, MAGIC, MAGIC_BITS
 from trueodds.ops.cpu.target import LANES
 
@@ -23,39 +23,14 @@ PANEL = 2 * LANES
 RUN_STEPS, RUN_STARTS = 4, BLOCK + 12
 
 
-class Layout(Hashable, Protocol):
-    """What matmul asks of any way to pack weights: the formats here, and `coded.py` for quantized ones."""
-
-    product: Product
-    chunk: int  # Inputs.
-    header_bytes: int
-    rounds: bool  # Whether activations are rounded for it.
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def chunk_bytes(self) -> int: ...
-
-    @property
-    def x_bytes(self) -> int:
-        """Of a chunk of a row of activations."""
-
-    def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
-        """Writes the chunk at the pointer `floats` as `x_bytes` bytes, which the product takes."""
-
-    def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
-        """Writes to `floats` the weights that one `output` of a panel has in the chunk at the pointer `chunk`."""
-
-
 class Format:
     """fp32, and the base of the others."""
 
     dtype = torch.float32
     product = FP32
     sums = FLOATS  # What the product adds to. Integer sums are scaled to floats after each chunk.
-    chunk = 32
-    rounds = False
+    chunk = 32  # Inputs.
+    rounds = False  # Whether activations are rounded for it.
     header_bytes = 0
     trailer_bytes = 0  # After a chunk of a row of activations.
     _element: Any = F32
@@ -78,17 +53,15 @@ class Format:
 
     @property
     def x_bytes(self) -> int:
-        """A 32-bit word for each step, and the trailer."""
+        """Of a chunk of a row of activations, which has a 32-bit word for each step."""
         return 4 * self.steps + self.trailer_bytes
 
     def pack(self, weights: Tensor, target: Tensor) -> None:
         """Writes weights [panels, chunks, steps, PANEL] to the bytes target [panels, chunks, chunk_bytes]."""
         target.view(self.dtype).view(weights.shape).copy_(weights)
 
-    def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
-        raise TypeError("fp32 products take floats as they are.")
-
     def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
+        """Writes to `floats` the weights that one `output` of a panel has in the chunk at the pointer `chunk`."""
         with emit.loop(builder, 0, self.steps) as step:
             vectors = self.read_step(builder, emit.offset(builder, chunk, self.header_bytes, (step, self.step_bytes)))
             emit.write(builder, emit.offset(builder, floats, (step, 4)), _lane(builder, vectors, output))
@@ -139,17 +112,17 @@ class Narrow(Format):
         target.view(torch.int32).view(weights.shape).copy_(weights)
 
     def round(self, builder: Any, floats: Any, target: Any, of_weights: Any) -> None:
+        """Writes the chunk at the pointer `floats` as `x_bytes` bytes, which the product takes."""
         self._round(builder, emit.read(builder, floats, BLOCK_FLOATS), target, of_weights)
 
     def read_output(self, builder: Any, chunk: Any, output: Any, floats: Any) -> None:
         super().read_output(builder, chunk, output, floats)
-        scale = _lane(builder, self.read_scales(builder, chunk), output) if isinstance(self, Scaled) else None
-        emit.write(builder, floats, self._unround(builder, floats, scale))
+        emit.write(builder, floats, self._unround(builder, floats, chunk, output))
 
     def _round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
         emit.write(builder, target, rounding.to_bfloat16(builder, block))
 
-    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
+    def _unround(self, builder: Any, words: Any, chunk: Any, output: Any) -> Any:
         """The floats of one output's chunk, from a pointer to its steps' words."""
         wide = ir.VectorType(I32, BLOCK)
         halves = builder.zext(emit.read(builder, words, ir.VectorType(ir.IntType(16), BLOCK)), wide)
@@ -184,10 +157,11 @@ class Scaled(Narrow):
         for index, value in enumerate(self._trailer(builder, integers, scale)):
             emit.write(builder, emit.offset(builder, target, 4 * (self.steps + index)), value)
 
-    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
+    def _unround(self, builder: Any, words: Any, chunk: Any, output: Any) -> Any:
         integers = emit.read(builder, words, self._integers)
         if self.product.unsigned:
             integers = builder.xor(integers, self._integers([-128] * BLOCK))
+        scale = _lane(builder, self.read_scales(builder, chunk), output)
         return builder.fmul(builder.sitofp(integers, BLOCK_FLOATS), emit.broadcast(builder, scale, BLOCK))
 
     def first_sums(self, builder: Any, x: Any) -> Any:
@@ -227,8 +201,8 @@ class _RotatedInt8(Scaled):
     def _round(self, builder: Any, block: Any, target: Any, of_weights: Any) -> None:
         super()._round(builder, rounding.rotate(builder, block), target, of_weights)
 
-    def _unround(self, builder: Any, words: Any, scale: Any) -> Any:
-        return rounding.rotate_back(builder, super()._unround(builder, words, scale))
+    def _unround(self, builder: Any, words: Any, chunk: Any, output: Any) -> Any:
+        return rounding.rotate_back(builder, super()._unround(builder, words, chunk, output))
 
     def first_sums(self, builder: Any, x: Any) -> Any:
         return self._of_trailer(builder, x, 2, I32)

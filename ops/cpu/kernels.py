@@ -73,6 +73,8 @@ class CpuKernels:
     def pack_experts(self, matrices: Sequence[Matrix]) -> CpuWeight:
         layout = choose_layout(common_format(matrices), self._arithmetic)
         segment = Segment(layout, allocate_weight(matrices, layout, self._arena))
+        if not all(fits(segment, matrix, layout) for matrix in matrices):
+            raise ValueError("The experts differ in their shapes or their biases.")
         for expert, matrix in enumerate(matrices):
             fill_weight(segment, matrix, expert)
         return [segment]

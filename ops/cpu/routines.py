@@ -10,10 +10,10 @@ from numba import types
 from numba.core import cgutils
 
 from trueodds.ops.cpu import coded_tiles, tiles
-from trueodds.ops.cpu.coded import Coded
+from trueodds.ops.cpu.coded import Coded, Layout
 from trueodds.ops.cpu.emit import I64, Definition, offset, primitive
 from trueodds.ops.cpu.fetching import Tile
-from trueodds.ops.cpu.formats import FORMATS, Format, Layout
+from trueodds.ops.cpu.formats import FORMATS, Narrow
 from trueodds.ops.cpu.jit import c_function
 from trueodds.ops.cpu.products import BF16, FP32, INT8, INT16
 from trueodds.ops.cpu.target import IS_AMD, IS_X86
@@ -21,7 +21,7 @@ from trueodds.ops.protocol import Arithmetic
 from trueodds.ops.quantized import Coding, WeightFormat
 from trueodds.ops.quantizers import INT8_BLOCKS
 
-# With a Tile; with the arguments of `Layout.round`; with those of `Layout.read_output`.
+# With a Tile; with the arguments of a layout's `round`; with those of its `read_output`.
 Purpose = Literal["multiply", "round", "read"]
 
 _ARGUMENTS = len(Tile._fields)
@@ -47,7 +47,6 @@ def tile_limits(layout: Layout) -> tuple[int, int]:
     """The most rows of a tile, and the panels that a lone row takes at once."""
     if isinstance(layout, Coded):
         return tiles.MATMUL_ROWS, coded_tiles.widest_tile(layout)
-    assert isinstance(layout, Format)
     return tiles.tallest_tile(layout), tiles.widest_tile(layout)
 
 
@@ -67,13 +66,13 @@ def routine(purpose: Purpose, layout: Layout) -> Any:
 def _write(purpose: Purpose, layout: Layout, builder: Any, arguments: Sequence[Any]) -> None:
     source, second, third = offset(builder, arguments[0]), *arguments[1:3]
     if purpose == "round":
+        assert isinstance(layout, Narrow | Coded)
         layout.round(builder, source, offset(builder, second), builder.trunc(third, ir.IntType(1)))
     elif purpose == "read":
         layout.read_output(builder, source, second, offset(builder, third))
     elif isinstance(layout, Coded):
         coded_tiles.multiply(builder, layout, Tile(*arguments))
     else:
-        assert isinstance(layout, Format)
         tiles.multiply(builder, layout, Tile(*arguments))
 
 

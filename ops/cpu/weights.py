@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueodds.ops.cpu.calls import Bytes, Floats, Integers
-from trueodds.ops.cpu.coded import Coded
-from trueodds.ops.cpu.formats import PANEL, Format, Layout
+from trueodds.ops.cpu.coded import Coded, Layout
+from trueodds.ops.cpu.formats import PANEL, Format
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.memory import Arena
 from trueodds.ops.cpu.routines import routine, run_routine, tile_limits
@@ -136,9 +136,8 @@ def fits(segment: Segment, matrix: Matrix, layout: Layout) -> bool:
 
 
 def fill_weight(segment: Segment, matrix: Matrix, expert: int = 0) -> None:
+    """The matrix must fit it."""
     layout, weight = segment
-    if not fits(segment, matrix, layout):
-        raise ValueError("The experts differ in their shapes or their biases.")
     panels, step = range(weight.panels), max(1, SLICE_ELEMENTS // (PANEL * weight.inputs))
     own = slice(expert * weight.panels, (expert + 1) * weight.panels)
     for first in panels[::step]:
@@ -147,7 +146,6 @@ def fill_weight(segment: Segment, matrix: Matrix, expert: int = 0) -> None:
         if isinstance(layout, Coded):
             _fill_codes(target, [[_codes(it, matrix, layout) for it in run] for run in runs], layout)
         else:
-            assert isinstance(layout, Format)
             floats = [[matrix.floats(it) for it in run] for run in runs]
             _fill_floats(target, _panels(floats, len(target), weight.chunks * layout.chunk), layout, weight.rounder)
     if matrix.bias is not None:

@@ -57,7 +57,8 @@ def read_awq(parts: Parts, settings: Settings) -> StoredTensor:
 
     def read() -> tuple[Tensor, Tensor, Tensor, None]:
         # Two inputs to a byte, in place of two outputs.
-        even, odd = (_by_output(values(parts.codes)[first::2]) for first in range(2))
+        packed = values(parts.codes)
+        even, odd = _by_output(packed[::2]), _by_output(packed[1::2])
         return even.add_(odd, alpha=16), values(scales).T, _by_output(values(zeros)), None
 
     return integer_matrix(parts, "AWQ int4", (8 * words, inputs), 4, (1, group), scales.dtype, read, symmetric=False)

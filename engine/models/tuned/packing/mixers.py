@@ -67,10 +67,8 @@ def _self_attention(
 
 
 def _part_from_gates(qkv: Matrix, shape: AttentionShape) -> tuple[Matrix, Matrix]:
-    by_head, end = (
-        replace(qkv, parts=[*split_rows(qkv.parts[0], [shape.head_dim] * 2 * shape.heads), *qkv.parts[1:]]),
-        2 * shape.heads,
-    )
+    end = 2 * shape.heads
+    by_head = replace(qkv, parts=[*split_rows(qkv.parts[0], [shape.head_dim] * end), *qkv.parts[1:]])
     return _select(by_head, [*range(0, end, 2), end, end + 1]), _select(by_head, range(1, end, 2))
 
 
