@@ -14,6 +14,8 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX),$(BIN)/pip install --no-deps --index-url $(TORCH_INDEX) -c constraints.txt torch)
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+# Tests read trl's chat templates, and none of its code.
+	$(BIN)/pip install --no-deps -c constraints.txt trl
 # mypy cannot follow setuptools' package-dir, so it gets the installed layout as links.
 	mkdir -p .venv/typed/trueodds
 	for package in $(PACKAGES); do ln -sfn ../../../$$package .venv/typed/trueodds/$$package; done

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,36 +17,13 @@ from trueodds.sampling.errors import InvalidRequest, SteeringFault
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-# One entry of llguidance's "grammars" list. A Lark part refers to another by its name, as `@name`.
-GrammarPart = dict[str, Any]
-
-# These replace whatever a schema says under "x-guidance", where it could switch checks off.
-_JSON_OPTIONS = {
-    "whitespace_pattern": r"[ \t\n\r]{1,8}",  # Unbounded, a model can stall in a gap until max_tokens.
-    "json_allow_general_unicode_escapes": True,
-}
-# Where only one text can follow, llguidance would allow only its usual tokenization. That is not the grammar's mask,
-# and it fails when the text spells a special token or another mask bans the usual token.
-_TOP = '%llguidance {"no_forcing": true}\nstart: @output'
 # Strings, comments and regexes come first, since a name inside one is text.
 _LARK_TOKEN_NAME = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//).*|/(?:\\.|[^/\\])++/|(<[^<>\s]+>)')
 MAX_LEXER_STATES = 250_000
 # llguidance's own limits suit long lexemes. Where GBNF is matched by characters, a mask parses every token's.
 _ITEMS_PER_TOKEN, _ITEMS_IN_A_ROW = 32, 32_768
-
-
-def json_part(schema: Mapping[str, Any]) -> GrammarPart:
-    return {"json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}
-
-
-def lark_part(text: str) -> GrammarPart:
-    return {"lark_grammar": text}
-
-
-def grammar_source(parts: Sequence[GrammarPart]) -> str:
-    """What `GrammarCompiler.compile` takes. The first part is the one that the output must match."""
-    first, *others = parts
-    return json.dumps({"grammars": [lark_part(_TOP), {**first, "name": "output"}, *others]})
+# One mask inside a very large enum, or `(\w+\s?){1,200}`, takes more than llguidance's 200,000 steps of its lexer.
+_LEXER_STEPS = 20_000_000
 
 
 class GrammarCompiler:
@@ -66,12 +43,13 @@ class GrammarCompiler:
         self._limits = LLParserLimits(
             max_items_in_row=_ITEMS_IN_A_ROW,
             step_max_items=max(_ITEMS_PER_TOKEN * len(bytes_of), LLParserLimits().step_max_items),
+            step_lexer_fuel=_LEXER_STEPS,
             max_lexer_states=MAX_LEXER_STATES,
             verbose_errors=False,
         )
 
     def compile(self, source: str) -> CompiledGrammar:
-        """Raises InvalidRequest for a grammar that is broken or cannot be enforced. It releases the GIL."""
+        """`source` is llguidance's JSON. Raises InvalidRequest if it cannot be enforced. It releases the GIL."""
         matcher = LLMatcher(self._tokenizer, self._with_token_ids(source), log_level=0, limits=self._limits)
         # The first mask finds a grammar that matches nothing, and every copy inherits the lexer states that it builds.
         matcher.compute_bitmask()
@@ -87,7 +65,7 @@ class GrammarCompiler:
         def by_id(word: re.Match[str]) -> str:
             return f"<[{self.added_ids[word[1]]}]>" if word[1] in self.added_ids else word[0]
 
-        parts: list[GrammarPart] = json.loads(source)["grammars"]
+        parts = json.loads(source)["grammars"]
         for part in parts:
             if "lark_grammar" in part:
                 part["lark_grammar"] = _LARK_TOKEN_NAME.sub(by_id, part["lark_grammar"])

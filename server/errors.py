@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's error shape."""
+"""Every failure, in OpenAI's error shape or in Anthropic's."""
 
 import difflib
 import logging
@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 # Messages quote the request, which may be megabytes long.
 MAX_MESSAGE_LENGTH = 2000
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -36,6 +37,10 @@ class ApiError(Exception):
         param = self.param and _printable(self.param)
         return {"error": {"message": _printable(str(self)), "type": kind, "param": param, "code": self.code}}
 
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": _printable(str(self))}}
+
 
 # What `as_api_error` has an answer for. Anything else is a 500.
 REFUSALS = (ApiError, InvalidRequest, Overloaded, EngineStopped)
@@ -55,11 +60,11 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "The server failed; its log has the cause.")
 
 
-def stream_error(error: Exception) -> Json:
-    """The event for a failure that comes after a stream's status has been sent."""
+def stream_error(error: Exception) -> ApiError:
+    """For a failure that comes after a stream's status has been sent."""
     if not isinstance(error, REFUSALS):
         logger.error("A stream failed.", exc_info=error)
-    return as_api_error(error).body()
+    return as_api_error(error)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

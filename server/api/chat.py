@@ -19,6 +19,7 @@ async def chat_completions(body: ChatRequest, caller: Caller, pipeline: Pipeline
 
 class _ChatView(Envelope):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    usage_words = "chat"
 
     def __init__(self, body: ChatRequest, run: Run, pipeline: Pipeline) -> None:
         super().__init__(body, run, pipeline)

@@ -9,7 +9,6 @@ from typing import Any
 
 from fastapi import Request
 from prometheus_client.core import Metric
-from pydantic_core import to_json
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
@@ -21,7 +20,7 @@ from trueodds.engine import Overloaded
 from trueodds.server.cluster.affinity import affinity_key, response_ids_in
 from trueodds.server.errors import ApiError, as_api_error
 from trueodds.server.flags import ClusterFlags
-from trueodds.server.http.errors import error_response
+from trueodds.server.http.errors import error_body, error_response, speaks_anthropic
 from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.guards.stack import GuardedApp
 from trueodds.server.http.metrics import exposition
@@ -58,7 +57,7 @@ class Ingress:
                 case _:
                     await self._relay(scope, receive, send)
         except ApiError as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope)(scope, receive, send)
 
     async def _check_health(self) -> None:
         """Goes by Ray's own health checks: asking the replicas would wait for the slowest."""
@@ -113,7 +112,8 @@ class Ingress:
             if not ended:
                 if not dict(start["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
                     raise  # Half a JSON document can only be cut off.
-                await send({"type": "http.response.body", "body": b"data: %b\n\n" % to_json(error.body())})
+                name = b"event: error\n" if speaks_anthropic(scope) else b""
+                await send({"type": "http.response.body", "body": b"%bdata: %b\n\n" % (name, error_body(error, scope))})
         finally:
             if not ended:
                 reply.cancel()

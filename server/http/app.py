@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from trueodds.server.http.errors import install_error_handlers
-from trueodds.server.http.routes import add_dialects, add_lookups
+from trueodds.server.http.routes import add_dialects, add_lookups, add_stored_responses
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.replies import ErrorReply
 
@@ -24,5 +24,6 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     app.state.pipeline = pipeline
     install_error_handlers(app)
     add_dialects(app, pipeline)
+    add_stored_responses(app, pipeline)
     add_lookups(app, pipeline)
     return app

@@ -15,7 +15,7 @@ from trueodds.server.http.transport import EventStream, JsonReply, while_connect
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.parsing import parse
-from trueodds.server.wire.reading import Reading
+from trueodds.server.wire.reading import RELAXED_HEADER, Reading, naming_header
 
 Dialect = Callable[[Any, Caller, Pipeline], Awaitable[Reply]]  # Its first parameter is `body`, a wire model.
 
@@ -32,8 +32,8 @@ def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentati
             reply = await while_connected(request.receive, dialect(body, caller, pipeline))
             response: Response = EventStream(reply) if isinstance(reply, Stream) else JsonReply(reply)
         except REFUSALS as refusal:
-            response = error_response(_in_the_client_s_words(as_api_error(refusal), reading))
-        response.headers.update(reading.headers())
+            response = error_response(_in_the_client_s_words(as_api_error(refusal), reading), request.scope)
+        response.headers.update(reading.headers() | naming_header(RELAXED_HEADER, caller.relaxed, 128, "#/~$:"))
         return response
 
     class Route(APIRoute):

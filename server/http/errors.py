@@ -4,13 +4,25 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from trueodds.server.errors import REFUSALS, ApiError, as_api_error
 from trueodds.server.wire.parsing import refusal_of
 
 
-def error_response(error: Exception) -> Response:
-    """Also an ASGI application, for middleware: `await error_response(error)(scope, receive, send)`."""
+def speaks_anthropic(scope: Scope) -> bool:
+    return f"{scope['path'].removeprefix(scope.get('root_path', ''))}/".startswith("/v1/messages/")
+
+
+def error_body(error: ApiError, scope: Scope) -> bytes:
+    """In the shape that the route's clients read."""
+    if speaks_anthropic(scope):
+        return to_json(error.anthropic_body() | {"request_id": scope.get("state", {}).get("request_id")})
+    return to_json(error.body())
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    """Also an ASGI application, for middleware: `await error_response(error, scope)(scope, receive, send)`."""
     match error:
         case RequestValidationError():  # Of a query. Each place starts with the word "query".
             error = refusal_of([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
@@ -19,12 +31,12 @@ def error_response(error: Exception) -> Response:
         case HTTPException():
             error = ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
     refusal = as_api_error(error)
-    return Response(to_json(refusal.body()), refusal.status, refusal.headers, "application/json")
+    return Response(error_body(refusal, scope), refusal.status, refusal.headers, "application/json")
 
 
 def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope)
 
     for kind in (*REFUSALS, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

@@ -47,6 +47,10 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
         _document_key(app)
 
     plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
+    if pipeline.prompts.template is not None:
+        plan.append(("Chat", pipeline.conventions.summary))
+    if not pipeline.conventions.writes_messages:
+        plan.append(("Warning", "the chat template writes no message, so the model never sees a conversation"))
     if pipeline.prompts.reads_the_clock:
         warning = "the chat template reads the date, so a chat's bits change with it: set --template-date"
         plan.append(("Warning", warning))

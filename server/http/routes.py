@@ -1,15 +1,19 @@
 """The API's routes: a line for each dialect, and the lookups that need no model."""
 
 import time
+from typing import Annotated, Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 
 from trueodds.engine import EngineStopped, InvalidRequest
+from trueodds.engine.offload import offload
 from trueodds.server.api.chat import chat_completions
 from trueodds.server.api.completions import completions
 from trueodds.server.api.decisions.dialect import decisions
 from trueodds.server.api.logprobs import logprobs
-from trueodds.server.api.responses.dialect import create_response
+from trueodds.server.api.messages import count_message_tokens, create_message
+from trueodds.server.api.responses.dialect import count_input_tokens, create_response
+from trueodds.server.api.responses.listing import input_items
 from trueodds.server.api.tokenize import detokenize, tokenize
 from trueodds.server.encoding import Json
 from trueodds.server.http.dialect_route import Dialect, dialect_route
@@ -29,27 +33,59 @@ def add_dialects(app: FastAPI, pipeline: Pipeline) -> None:
     post("/v1/chat/completions", chat_completions, "Generation", "Reply to a conversation", ChatReply)
     post("/v1/completions", completions, "Generation", "Continue, or score, a text", CompletionReply)
     post("/v1/responses", create_response, "Responses", "Reply to a conversation, as output items")
+    post("/v1/responses/input_tokens", count_input_tokens, "Responses", "Count the tokens of a request's prompt")
+    post("/v1/messages", create_message, "Anthropic", "Reply to a conversation, as content blocks")
+    post("/v1/messages/count_tokens", count_message_tokens, "Anthropic", "Count the tokens of a request's prompt")
     post("/v1/logprobs", logprobs, "Scoring", "Score continuations of one context")
     post("/v1/decisions", decisions, "Scoring", "Answer predicate, choice and score questions about an input")
     post("/tokenize", tokenize, "Tokenizer", "The token ids of a text or a conversation, of any length")
     post("/detokenize", detokenize, "Tokenizer", "The text of token ids, with special tokens spelled")
 
 
-def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
-    card = {"id": pipeline.config.served_model_name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "trueodds", "max_model_len": pipeline.plan.max_model_len}
-
+def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
     @app.get("/v1/responses/{response_id}", tags=["Responses"], summary="Get a stored response")
-    async def get_response(response_id: str, request: Request, stream: bool = False) -> Response:
-        if stream:
-            raise InvalidRequest("A stored response cannot be streamed again.", "stream", "unsupported_parameter")
+    async def get_response(
+        response_id: str, request: Request, stream: bool = False, starting_after: int | None = None
+    ) -> Response:
+        if stream or starting_after is not None:
+            param = "stream" if stream else "starting_after"
+            raise InvalidRequest(
+                f"{param}: a stored response cannot be streamed again.", param, "unsupported_parameter"
+            )
         stored = pipeline.responses.get(tenant_of(request.scope), response_id)
         return Response(stored.response, media_type="application/json")
+
+    @app.get("/v1/responses/{response_id}/input_items", tags=["Responses"], summary="List a stored response's input")
+    async def list_input_items(
+        response_id: str,
+        request: Request,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        stored = pipeline.responses.get(tenant_of(request.scope), response_id)
+        return JsonReply(await offload(stored.size, input_items, stored, after, limit, order))
 
     @app.delete("/v1/responses/{response_id}", tags=["Responses"], summary="Delete a stored response")
     async def delete_response(response_id: str, request: Request) -> Response:
         pipeline.responses.delete(tenant_of(request.scope), response_id)
         return JsonReply({"id": response_id, "object": "response", "deleted": True})
+
+    def refuse(path: str, message: str) -> None:
+        async def refusal() -> None:
+            raise InvalidRequest(message, code="unsupported_route")
+
+        app.add_api_route(path, refusal, methods=["GET", "POST", "DELETE"], include_in_schema=False)
+
+    refuse("/v1/responses/compact", "compact is not supported: ask the model for a summary, and send that as input.")
+    refuse("/v1/responses/{response_id}/cancel", "cancel is for background responses; close the connection instead.")
+    for path in ("/v1/conversations", "/v1/conversations/{rest:path}"):
+        refuse(path, "conversations are not supported: use previous_response_id.")
+
+
+def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
+    card = {"id": pipeline.config.served_model_name, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "trueodds", "max_model_len": pipeline.plan.max_model_len}
 
     @app.get("/tokenizer_info", tags=["Tokenizer"], summary="The tokenizer's special tokens and chat template")
     async def tokenizer_info() -> Json:

@@ -91,7 +91,7 @@ class EventStream(Response):
             async for events in self._batches:
                 yield events
         except Exception as error:
-            yield [stream_error(error)]
+            yield [stream_error(error).body()]
 
     def _frames(self, events: Iterable[Json]) -> Iterator[bytes]:
         for event in events:

@@ -1,7 +1,7 @@
 """Who a request is from, and what it has used."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -9,6 +9,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Of the prompt's.
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # Of the completion's: a thought with its markers.
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Caller:
     tenant: str = ""  # Who the API key belongs to. Tenants share no cache and no stored response.
     size: int = 0  # Of the request in bytes, for `offload`.
     usage: Usage | None = None  # So far, for the log.
+    relaxed: list[str] = field(default_factory=list)  # What its tools' schemas ask for in vain, for a header.
 
     def salt(self, cache_salt: str) -> str:
         """A digest, since the engine hashes it again for each sequence."""

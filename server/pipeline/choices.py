@@ -80,7 +80,9 @@ class Choices:
             if event.finish_reason == "error":
                 return pieces, event
             self.usage.completion_tokens += event.token_id is not None
-            if (piece := transcript.add(event)) is not None:
+            thought, piece = transcript.reasoning_tokens, transcript.add(event)
+            self.usage.reasoning_tokens += transcript.reasoning_tokens - thought
+            if piece is not None:
                 pieces.append(piece)
                 if piece.first and event.index % self._params.n == 0:
                     self.usage.cached_tokens += event.cached_tokens

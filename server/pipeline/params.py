@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trueodds.engine import InvalidRequest
-from trueodds.sampling.params import Grammar, SamplingParams
+from trueodds.sampling.params import SamplingParams
 from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.encoding import Json
 from trueodds.server.pipeline.choices import LOGITS_MODES
 from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.processors import ProcessorRegistry
 from trueodds.server.pipeline.records import TextRules
+from trueodds.server.structured.shape import ReplyShape
+from trueodds.server.structured.shaper import Shaped
 from trueodds.server.text.decoder import StopStrings
 from trueodds.server.text.prompts import Prompts
 from trueodds.server.text.vocabulary import Vocabulary
@@ -26,12 +28,12 @@ def check_counts(limits: Limits, job: Job) -> None:
         limits.check("max_stop_length", max(map(len, words), default=0), f"The length of a string in {param}", param)
 
 
-def text_rules(job: Job, params: SamplingParams, vocabulary: Vocabulary, markers: Sequence[str]) -> TextRules:
-    """A special token stays in the text if it is a stop string, or one of the `markers` that a parser looks for."""
+def text_rules(job: Job, params: SamplingParams, vocabulary: Vocabulary, shape: ReplyShape) -> TextRules:
+    """A special token stays in the text if it is a stop string, or part of the markup that the parser looks for."""
     skipped = vocabulary.special_ids if job.skip_special_tokens else frozenset()
-    shown = {vocabulary.special_id_of.get(text) for text in (*job.stop, *markers)}
+    shown = {vocabulary.special_id_of.get(text) for text in job.stop} | vocabulary.special_ids_in(shape.markup)
     stop_ids = frozenset(params.stop_token_ids)
-    return TextRules(StopStrings(job.stop), stop_ids, job.include_stop, params.min_tokens, skipped - shown)
+    return TextRules(StopStrings(job.stop), stop_ids, job.include_stop, params.min_tokens, skipped - shown, shape)
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,11 @@ class ParamsBuilder:
     prompts: Prompts
     registry: ProcessorRegistry
 
-    def build(self, job: Job, prompts: Sequence[Sequence[int]], grammar: Grammar | None) -> SamplingParams:
+    def build(self, job: Job, prompts: Sequence[Sequence[int]], shaped: Shaped) -> SamplingParams:
         defaults = {"max_tokens": job.default_max_tokens, "logprobs_mode": self.config.logprobs_mode, **self.defaults}
         values, logprobs = defaults | job.sampling, job.logprobs
+        if shaped.stop_ids and not values.get("ignore_eos"):
+            values["stop_token_ids"] = [*values.get("stop_token_ids", ()), *shaped.stop_ids]
         # One scoring of the prompt serves both `echo` and `prompt_logprobs`.
         wanted = (logprobs if job.echo else None, job.prompt_logprobs)
         scored = max((count for count in wanted if count is not None), default=None)
@@ -58,7 +62,7 @@ class ParamsBuilder:
             **values,
             n=job.drawn,
             bad_words=[run for word in job.bad_words for run in self._runs_of(word)],
-            grammar=grammar,
+            grammar=shaped.grammar,
             logits_processors=self.registry.resolve(job.processors),
             logprobs=logprobs,
             prompt_logprobs=scored,

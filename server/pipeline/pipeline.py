@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import replace
 from typing import NamedTuple
 
 from trueodds import server
@@ -21,9 +20,9 @@ from trueodds.server.pipeline.params import ParamsBuilder, check_counts, text_ru
 from trueodds.server.pipeline.processors import ProcessorRegistry
 from trueodds.server.pipeline.records import TextRules
 from trueodds.server.pipeline.store import ResponseStore
-from trueodds.server.structured.history import for_template
 from trueodds.server.structured.shape import ReplyShape
 from trueodds.server.structured.shaper import Shaper
+from trueodds.server.structured.templates.renderer import Renderer
 from trueodds.server.text.prompts import Conversation, Prompt, Prompts, Text
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -58,7 +57,9 @@ class Pipeline:
         self.responses = ResponseStore(limits.max_stored_response_bytes)
         # What every reply says of where it came from.
         self.origin = {"model": config.served_model_name, "system_fingerprint": _fingerprint(engine, config, registry)}
-        self._shaper = Shaper(self.prompts, self.vocabulary, checkpoint.eos_token_ids, limits)
+        self._renderer = Renderer(self.prompts)
+        self.conventions = self._renderer.conventions
+        self._shaper = Shaper(self.conventions, self.prompts, self.vocabulary, checkpoint.eos_token_ids, limits)
         self._params = ParamsBuilder(config, self.defaults, self.prompts, registry)
 
     @asynccontextmanager
@@ -72,13 +73,13 @@ class Pipeline:
         check_counts(self.config.limits, job)
         prompts = await offload(caller.size, lambda: [self._tokenized(job, prompt) for prompt in job.prompts])
         ids = [prompt.token_ids for prompt in prompts]
-        shape, grammar = await self._shaper.shape(job.demand, job.prompts[0], ids[0])
+        shaped = await self._shaper.shape(job.demand, job.prompts[0], ids[0], caller.size)
         # Even a small body has room for hundreds of bad words, each to be tokenized.
-        params = await offload(UNBOUNDED if job.bad_words else caller.size, self._params.build, job, ids, grammar)
-        salt, rules = caller.salt(job.cache_salt), text_rules(job, params, self.vocabulary, shape.markers)
+        params = await offload(UNBOUNDED if job.bad_words else caller.size, self._params.build, job, ids, shaped)
+        salt, rules = caller.salt(job.cache_salt), text_rules(job, params, self.vocabulary, shaped.shape)
         choices = await self.submit([Request(tokens, params, salt) for tokens in ids], rules)
-        caller.usage = choices.usage
-        return Run(job, prompts, shape, choices)
+        caller.usage, caller.relaxed = choices.usage, shaped.relaxed
+        return Run(job, prompts, shaped.shape, choices)
 
     async def submit(self, requests: list[Request], rules: TextRules) -> Choices:
         """The one way into the engine."""
@@ -94,10 +95,7 @@ class Pipeline:
             case Text():
                 return self.prompts.text(prompt.text, prompt.add_special_tokens, must_fit=must_fit, closed=closed)
             case Conversation():
-                messages, tools = for_template(prompt.messages, prompt.tools or [], self._shaper.conventions)
-                return self.prompts.chat(
-                    replace(prompt, messages=messages, tools=tools), must_fit=must_fit, closed=closed
-                )
+                return self._renderer.token_ids(prompt, must_fit=must_fit, closed=closed)
         return self.prompts.fitting(prompt, "prompt") if must_fit else prompt
 
     def check_model(self, name: str | None) -> None:

@@ -1,11 +1,14 @@
 """One choice's token events, turned into text and token records."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from trueodds.engine import TokenLogprobs
 from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.server.structured.parser import ReplyParser
+from trueodds.server.structured.shape import ReplyShape
 from trueodds.server.text.decoder import Decoder, StopStrings
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -31,6 +34,7 @@ class Piece:
     stop_reason: str | int | None = None  # The stop string or stop token id that ended the choice.
     prompt_logprobs: Sequence[TokenLogprobs] | None = None  # On the first piece, from the prompt's second token.
     cached_tokens: int = 0  # Of its prompt.
+    reasoning_tokens: int = 0  # Of those generated so far.
 
     @classmethod
     def fold(cls, pieces: Sequence["Piece"]) -> "Piece":
@@ -48,6 +52,7 @@ class TextRules:
     include_stop: bool = False
     min_tokens: int = 0  # A stop string counts only if a later token completes it.
     skipped_ids: frozenset[int] = frozenset()
+    shape: ReplyShape = field(default_factory=ReplyShape)  # Stop strings count only after its thought.
 
 
 class Transcript:
@@ -55,6 +60,7 @@ class Transcript:
 
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self.generated = 0
+        self.reasoning_tokens = 0
         self.finished = False
         self._bytes_of = vocabulary.bytes_of
         self._rules = rules
@@ -63,23 +69,34 @@ class Transcript:
         self._released = 0
         self._held_text = ""
         self._held_tokens: deque[TokenRecord] = deque()
+        self._checked = 0  # How much of the text has been searched for stop strings.
+        # It reads until the answer begins.
+        self._parser = ReplyParser(rules.shape) if rules.shape.thinking != "never" or rules.shape.channels else None
+        self._offsets: list[int] = []
+        self._unsearched = 0  # How much of the text is known to come before the answer.
 
     def add(self, event: TokenEvent) -> Piece | None:
         """None if everything is held back. At a stop string the piece ends the choice, while the engine runs on."""
         rules, finish_reason = self._rules, event.finish_reason
-        text = self._held_text + self._take(event) + (self._decoder.flush() if finish_reason else "")
+        fresh = self._take(event) + (self._decoder.flush() if finish_reason else "")
+        text, answering = self._held_text + fresh, self._pass_thought(fresh, finish_reason)
         stop_reason: str | int | None = None
         if finish_reason == "stop" and event.token_id in rules.stop_token_ids:
             stop_reason = event.token_id
 
         cut = len(text)
         if rules.stops:
-            if self.generated > rules.min_tokens and (match := rules.stops.find(text, len(self._held_text))):
+            skip = min(max(self._unsearched - self._released, 0), len(text))
+            answer, checked = text[skip:], max(self._checked - self._released - skip, 0)
+            too_early = self.generated <= rules.min_tokens
+            if answering and not too_early and (match := rules.stops.find(answer, checked)):
                 start, stop = match
                 finish_reason, stop_reason = "stop", stop
-                cut = start + len(stop) if rules.include_stop else start
+                cut = skip + start + (len(stop) if rules.include_stop else 0)
             elif finish_reason is None:
-                cut = rules.stops.safe_length(text)
+                cut = skip + (rules.stops.safe_length(answer) if answering else 0)
+            if answering or too_early:
+                self._checked = self._released + len(text)
         text, self._held_text = text[:cut], text[cut:]
         self._released += cut
         self.finished = finish_reason is not None
@@ -88,8 +105,19 @@ class Transcript:
         first, self._started = not self._started, True
         if not (text or tokens or first or self.finished):
             return None
-        prompt = event.prompt_logprobs, event.cached_tokens
-        return Piece(event.index, text, tokens, first, self.generated, finish_reason, stop_reason, *prompt)
+        more = event.prompt_logprobs, event.cached_tokens, self.reasoning_tokens
+        return Piece(event.index, text, tokens, first, self.generated, finish_reason, stop_reason, *more)
+
+    def _pass_thought(self, fresh: str, finish_reason: FinishReason | None) -> bool:
+        """Returns whether the answer has begun."""
+        if (parser := self._parser) is None:
+            return True
+        parser.feed(fresh, last=finish_reason is not None, cut=finish_reason != "stop")
+        self.reasoning_tokens = bisect_left(self._offsets, parser.thought_end)
+        self._unsearched = parser.thought_end if parser.answer_start is None else parser.answer_start
+        if parser.answer_start is not None:
+            self._parser = None
+        return self._parser is None
 
     def _take(self, event: TokenEvent) -> str:
         token_id = event.token_id
@@ -100,6 +128,8 @@ class Transcript:
         closing = event.finish_reason == "stop" and (skipped or not self._rules.include_stop)
         offset, text = self._decoder.add(b"" if skipped or closing else self._bytes_of[token_id])
         self._held_tokens.append(TokenRecord(token_id, event.logprobs, offset, closing))
+        if self._parser is not None:
+            self._offsets.append(offset)
         return text
 
     def _release_tokens(self) -> list[TokenRecord]:

@@ -5,8 +5,10 @@ straight-line code, and cannot tell where the chunks broke.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
+
+from trueodds.server.structured.formats import GAP, segments
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -14,6 +16,7 @@ Reading = Generator[None, None, T]
 Sink = Callable[[int, int], None]
 
 _SPACE = re.compile(r"\s*")
+_NAME = re.compile(r"[\w.:-]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _INSIDE_STRING = re.compile(r'[^"\\]*')
 # "<" is no part of JSON: it is the closing marker of a call whose braces do not balance.
@@ -49,12 +52,33 @@ class Cursor:
 
     def take_spaced(self, literal: str) -> Reading[bool]:
         """As `take`, but whitespace may come first."""
+        return (yield from self.markup(GAP + literal)) is not None
+
+    def markup(self, *forms: str, key: re.Pattern[str] = _NAME) -> Reading[dict[str, str] | None]:
+        """Moves past the first of the `forms` that comes next, and returns what its holes held."""
         start = self.at
-        yield from self.skip_space()
-        if (yield from self.take(literal)):
-            return True
+        for form in forms:
+            holes = {}
+            for segment in segments(form):
+                if segment == GAP:
+                    yield from self.skip_space()
+                elif segment.startswith("$"):
+                    holes[segment] = yield from self.run(key if segment == "$key" else _NAME)
+                    if not holes[segment]:
+                        break
+                elif not (yield from self.take(segment)):
+                    break
+            else:
+                return holes
+            self.at = start
+        return None
+
+    def sees(self, *forms: str, key: re.Pattern[str] = _NAME) -> Reading[bool]:
+        """As `markup`, but it stays where it is."""
+        start = self.at
+        found = yield from self.markup(*forms, key=key)
         self.at = start
-        return False
+        return found is not None
 
     def skip_space(self) -> Reading[None]:
         yield from self.run(_SPACE)
@@ -73,16 +97,23 @@ class Cursor:
         while (yield from self._more()):
             self._advance(len(self.text), sink)
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Moves up to `marker` and the whitespace before it, or else to the end. Returns whether it came."""
-        while (found := self.text.find(marker, self.at)) < 0:
-            begun = next(size for size in range(len(marker) - 1, -1, -1) if self.text.endswith(marker[:size], self.at))
-            self._advance_to_space_before(len(self.text) - begun, sink)
+    def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = True) -> Reading[bool]:
+        """Moves up to one of the `markers`, or else to the end. Returns whether one came.
+
+        With `trim`, it stops at the whitespace before the marker.
+        """
+
+        def advance(end: int) -> None:
+            self._advance(self.at + len(self.text[self.at : end].rstrip()) if trim else end, sink)
+
+        while not (found := [at for marker in markers if (at := self.text.find(marker, self.at)) >= 0]):
+            begun = max(self._begun(marker) for marker in markers)
+            advance(len(self.text) - begun)
             if not (yield from self._more()):
                 # A marker that a limit cut short is dropped. Its first character alone stays text.
                 self._advance(len(self.text), discard if self.cut and begun > 1 else sink)
                 return False
-        self._advance_to_space_before(found, sink)
+        advance(min(found))
         return True
 
     def json_value(self, sink: Sink = discard) -> Reading[bool]:
@@ -124,5 +155,6 @@ class Cursor:
             sink(self.at, end)
             self.at = end
 
-    def _advance_to_space_before(self, end: int, sink: Sink) -> None:
-        self._advance(self.at + len(self.text[self.at : end].rstrip()), sink)
+    def _begun(self, marker: str) -> int:
+        """How much of `marker` the text ends in."""
+        return next(size for size in range(len(marker) - 1, -1, -1) if self.text.endswith(marker[:size], self.at))

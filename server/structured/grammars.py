@@ -1,6 +1,7 @@
 """Compiles the grammars of requests: off the event loop, within the limits, and anew for each request."""
 
 import asyncio
+import pickle
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,22 +13,18 @@ from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from trueodds.engine import InvalidRequest
+from trueodds.engine.offload import UNBOUNDED, offload
 from trueodds.sampling.grammar import CompiledGrammar, GrammarCompiler
 from trueodds.server.config import Limits
-from trueodds.server.structured.trial import STACK_BYTES, Refused, TooSlow, Trial
+from trueodds.server.structured.parts import Refused
+from trueodds.server.structured.recipe import Built, Recipe
+from trueodds.server.structured.trial import STACK_BYTES, TooSlow, Trial
 
+Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 WORKERS = 4
 CACHED_GRAMMARS, CACHE_BYTES = 128, 4 * 2**20
-
-# llguidance names most keywords that it cannot enforce. For these it does not, or its advice does not apply here.
-_KEYWORD_CAUSES = {
-    "oneOf constraints": "oneOf needs alternatives that exclude each other; use anyOf",
-    "Pointer '": "a $ref leads nowhere: {}",
-    "Resource '": "a $ref may only point inside the schema, and $schema only to a standard draft",
-    "regex parse error": "a pattern is not supported: {}",
-}
 
 
 class Grammars:
@@ -49,21 +46,20 @@ class Grammars:
         self._idle: LifoQueue[Trial] = LifoQueue()  # Last in, first out: a quiet server starts only one process.
         for trial in self._trials:
             self._idle.put(trial)
-        # Each source's trial, with its share of the cache. A refusal is kept too, so a slow schema costs its time once.
-        self._cache: LRUCache[str, tuple[int, Future[str | Refused]]] = LRUCache(CACHE_BYTES, getsizeof=itemgetter(0))
+        # Each recipe's trial, with its share of the cache. A refusal is kept too, so a slow schema costs its time once.
+        self._cache: LRUCache[bytes, tuple[int, Future[Built | Refused]]] = LRUCache(CACHE_BYTES, itemgetter(0))
 
-    async def compile(self, source: str, param: str) -> CompiledGrammar:
-        """`param` is the request field that the grammar came from."""
-        self._limits.check("max_grammar_bytes", len(source), f"The size of {param} in bytes", param)
+    async def compile(self, recipe: Recipe, param: str) -> tuple[CompiledGrammar, list[str]]:
+        """Also returns the keywords that were relaxed. `param` is the request field that the grammar came from."""
+        pickled = await offload(UNBOUNDED, pickle.dumps, recipe)
+        self._limits.check("max_grammar_bytes", len(pickled), f"The size of {param} in bytes", param)
         try:
             if isinstance(self._compiler, str):
                 raise Refused(self._compiler)
-            return await asyncio.wrap_future(
-                _submit(self._compiling, self._compiler.compile, await self._tried(source))
-            )
+            source, relaxed = await self._tried(pickled)
+            return await asyncio.wrap_future(_submit(self._compiling, self._compiler.compile, source)), relaxed
         except (Refused, InvalidRequest) as error:
             cause = str(error).strip()
-            cause = next((text.format(cause) for sign, text in _KEYWORD_CAUSES.items() if sign in cause), cause)
             raise InvalidRequest(f"{param} cannot be enforced: {cause}.", param, "invalid_grammar") from None
 
     def close(self) -> None:
@@ -72,25 +68,28 @@ class Grammars:
         for trial in self._trials:
             trial.close()
 
-    async def _tried(self, source: str) -> str:
-        """The result of `Trial.run`, from the cache if the source was tried before."""
-        if source not in self._cache:
-            share = min(max(len(source), CACHE_BYTES // CACHED_GRAMMARS), CACHE_BYTES)
-            self._cache[source] = share, _submit(self._trying, self._try, source)
+    async def _tried(self, recipe: bytes) -> Built:
+        """The result of `Trial.run`, from the cache if the recipe was tried before."""
+        trial = self._cache[recipe][1] if recipe in self._cache else _submit(self._trying, self._try, recipe)
+        self._keep(recipe, trial, len(recipe))
         try:
             # Shielded: other requests may wait for the same trial when this one is cancelled.
-            verdict = await asyncio.shield(asyncio.wrap_future(self._cache[source][1]))
+            verdict = await asyncio.shield(asyncio.wrap_future(trial))
         except OSError:
-            self._cache.pop(source, None)
+            self._cache.pop(recipe, None)
             raise
         if isinstance(verdict, Refused):
             raise Refused(*verdict.args)  # A new one, or each request would add to the kept one's traceback.
+        self._keep(recipe, trial, len(recipe) + len(verdict.source))
         return verdict
 
-    def _try(self, source: str) -> str | Refused:
+    def _keep(self, recipe: bytes, trial: Future[Built | Refused], size: int) -> None:
+        self._cache[recipe] = min(max(size, CACHE_BYTES // CACHED_GRAMMARS), CACHE_BYTES), trial
+
+    def _try(self, recipe: bytes) -> Built | Refused:
         trial = self._idle.get()
         try:
-            return trial.run(source)
+            return trial.run(recipe)
         except TooSlow:
             return Refused(f"it takes too many seconds to compile; {self._limits.describe('max_grammar_seconds')}")
         except Refused as refusal:
@@ -99,10 +98,10 @@ class Grammars:
             self._idle.put(trial)
 
 
-def _submit(threads: ThreadPoolExecutor, work: Callable[[str], Result], source: str) -> Future[Result]:
+def _submit(threads: ThreadPoolExecutor, work: Callable[[Given], Result], given: Given) -> Future[Result]:
     # A pool starts its threads in `submit`. With more stack than the trial's, what passed there is safe here.
     usual = threading.stack_size(4 * STACK_BYTES)
     try:
-        return threads.submit(work, source)
+        return threads.submit(work, given)
     finally:
         threading.stack_size(usual)

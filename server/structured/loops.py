@@ -15,6 +15,15 @@ def loop_tail_recursion(rule: Symbol) -> None:
         rule.parts = [Symbol([_any_number(_one_of(again)), _one_of(ends)])]
 
 
+def loop_head_recursion(rule: Symbol) -> None:
+    """`r ::= r a | b` becomes `r ::= b a*`."""
+    options = rule.parts[0].parts if rule.parts[0].one_of else []
+    again = [Symbol(each.parts[1:]) for each in options if each.parts[:1] == [rule]]
+    starts = [each for each in options if each.parts[:1] != [rule]]
+    if again and starts:
+        rule.parts = [Symbol([_one_of(starts), _any_number(_one_of(again))])]
+
+
 def gather_runs(loop: Symbol, regular: Container[Symbol]) -> None:
     """`(text | tree)*` becomes `text* (tree text*)*`, in which no run of text follows another."""
     if loop.most is not None or loop.least > 1 or loop in regular:

@@ -5,15 +5,14 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from trueodds.server.structured.arguments import ArgumentsReader
 from trueodds.server.structured.cursor import Cursor, Reading, Sink, discard
-from trueodds.server.structured.formats import ARGUMENTS_MARKER, ID_MARKER, CallFormat
+from trueodds.server.structured.formats import GAP, THOUGHT_LEADS, CallFormat, Channels, segments
 from trueodds.server.structured.shape import ReplyShape
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
 
 _NEWLINES = re.compile(r"\n*")
-_THOUGHT_LEADS = ("", " ", "\n", "\n\n")  # Few, so that a reply of only whitespace is not held back.
-_NAME = re.compile(r"[\w.:-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Models mix the two up.
 
 
@@ -35,6 +34,8 @@ class ReplyParser:
         self._called = False
         self._arguments_closed = False
         self.thought_end = 0  # How much of the text so far is the thought, with its markers.
+        self.in_thought = shape.thinking == "open"
+        self.answer_start: int | None = None  # Where all that follows the thought begins, once that is certain.
 
     @property
     def made_calls(self) -> bool:
@@ -53,91 +54,144 @@ class ReplyParser:
         return lambda start, end: self._parts.append(Part(kind, self._cursor.text[start:end], start))
 
     def _reply(self) -> Reading[None]:
-        cursor, calling, call_format = self._cursor, self._shape.calling, self._shape.call_format
-        content = discard if calling == "only" else self._sink("content")
-        yield from self._thought()
-        if calling == "never" or call_format is None:
-            yield from cursor.rest(content)
+        content = discard if self._shape.calling == "only" else self._sink("content")
+        if channels := self._shape.channels:
+            yield from self._messages(channels, content)
             return
-        if call_format.bare:
-            yield from self._try_block(call_format, marked=False)
-        if calling == "or_answer" and not self._called and not (yield from self._try_block(call_format, marked=True)):
-            yield from cursor.rest(content)  # An answer may quote a marker.
-            return
-        while (yield from cursor.until(call_format.opener, content)):
-            start = cursor.at
-            if not (yield from self._try_block(call_format, marked=True)):
-                # No call after all, so the marker is text.
-                yield from cursor.take_spaced(call_format.opener)
-                content(start, cursor.at)
+        if self._shape.thinking != "never" and (yield from self._thought()):
+            # Skips only the blank line after a thought: an answer's grammar may ask for whitespace of its own.
+            yield from self._cursor.take("\n")
+            yield from self._cursor.take("\n")
+        self.answer_start = self._cursor.at
+        yield from self._text_and_calls(content)
 
-    def _thought(self) -> Reading[None]:
-        cursor, thinking, thought = self._cursor, self._shape.thinking, self._shape.thought
-        if thinking == "never":
-            return
-        for lead in _THOUGHT_LEADS:
+    def _thought(self) -> Reading[bool]:
+        cursor, thought, reasoning = self._cursor, self._shape.thought, self._sink("reasoning")
+        for lead in THOUGHT_LEADS:
             if (yield from cursor.take(lead + thought.opener)):
+                self.in_thought = True
                 break
-        else:
-            if thinking == "optional":
-                return
-        reasoning = self._sink("reasoning")
+        if not self.in_thought:
+            return False
 
         def think(start: int, end: int) -> None:
             reasoning(start, end)
             self.thought_end = end
 
         yield from cursor.run(_NEWLINES)
-        if (yield from cursor.until(thought.closer, think)):
+        if (yield from cursor.until([thought.closer], think)):
             yield from cursor.take_spaced(thought.closer)
-        self.thought_end = cursor.at
-        # Skips only the blank line after a thought: an answer's grammar may ask for whitespace of its own.
-        yield from cursor.take("\n")
-        yield from cursor.take("\n")
+        self.thought_end, self.in_thought = cursor.at, False
+        return True
 
-    def _try_block(self, call_format: CallFormat, *, marked: bool) -> Reading[bool]:
+    def _messages(self, channels: Channels, content: Sink) -> Reading[None]:
+        cursor, shape = self._cursor, self._shape
+        headers = [GAP + header for header in (*channels.answers, channels.preamble)]
+        if shape.continued:
+            self.answer_start = 0
+            yield from self._message_text(channels, content)
+        while (yield from cursor.peek()):
+            cursor.starved = False
+            yield from cursor.take_spaced(channels.start)
+            if (yield from self._thought()):
+                continue
+            is_text = (yield from cursor.markup(*headers)) is not None
+            start = cursor.at
+            if self.answer_start is None:
+                self.answer_start = start
+            if not is_text and shape.calling != "never" and (yield from self._call(channels.call_format)):
+                yield from self._close(shape.thought.closer)
+                continue
+            if not is_text and cursor.starved and cursor.cut:  # A limit has cut the header short.
+                return
+            cursor.at = start
+            yield from self._message_text(channels, content)
+
+    def _message_text(self, channels: Channels, content: Sink) -> Reading[None]:
+        cursor, closer = self._cursor, self._shape.thought.closer
+        while (yield from cursor.until([closer], content, trim=False)):
+            start, cursor.starved = cursor.at, False
+            yield from cursor.take(closer)
+            if (yield from cursor.sees(GAP + channels.start)) or cursor.starved:
+                return
+            content(start, cursor.at)  # The text quotes it.
+
+    def _text_and_calls(self, content: Sink) -> Reading[None]:
+        cursor, calling, call_format = self._cursor, self._shape.calling, self._shape.call_format
+        if calling == "never" or call_format is None:
+            yield from cursor.rest(content)
+            return
+        if call_format.bare:
+            yield from self._try_block(call_format, marked=False)
+        if calling == "or_answer" and not self._called and not (yield from self._try_block(call_format)):
+            yield from cursor.rest(content)  # An answer may quote a marker.
+            return
+        while (yield from cursor.until(call_format.openers, content)):
+            start = cursor.at
+            if not (yield from self._try_block(call_format)):
+                # No call after all, so the marker is text.
+                yield from self._opener(call_format)
+                content(start, cursor.at)
+
+    def _opener(self, call_format: CallFormat) -> Reading[bool]:
+        return (yield from self._cursor.markup(*(GAP + opener for opener in call_format.openers))) is not None
+
+    def _try_block(self, call_format: CallFormat, *, marked: bool = True) -> Reading[bool]:
         """Reads a block of calls, or what a limit left of one. What is not a call stays unread."""
         cursor = self._cursor
         start, cursor.starved, found = cursor.at, False, False
-        opened = not marked or (yield from cursor.take_spaced(call_format.opener))
-        if opened and (not call_format.begin or (yield from cursor.take_spaced(call_format.begin))):
-            while (yield from self._call(call_format, marked)):
-                start, found = cursor.at, True
-                if not (call_format.separator and (yield from cursor.take_spaced(call_format.separator))):
-                    yield from self._close_block(call_format)
-                    return True
+        opened = not marked or (yield from self._opener(call_format))
+        more = opened and (yield from cursor.take_spaced(call_format.begin))
+        while more and (yield from self._call(call_format, marked)):
+            start, cursor.starved, found = cursor.at, False, True
+            more = bool(call_format.separator) and (yield from cursor.take_spaced(call_format.separator))
         if cursor.starved and (cursor.cut or (marked and opened)):
             cursor.at = len(cursor.text)
             return True
         cursor.at = start
+        if found:
+            yield from self._close(call_format.end)
+            yield from cursor.skip_space()
         return found
 
-    def _close_block(self, call_format: CallFormat) -> Reading[None]:
+    def _close(self, markup: str) -> Reading[None]:
         cursor = self._cursor
-        if call_format.end:
-            yield from cursor.take_spaced(call_format.end)
-        if cursor.starved:  # What is left can only be the start of the closing markup.
+        cursor.starved = False
+        if not (yield from cursor.take_spaced(markup)) and cursor.starved:  # What is left is the start of it.
             cursor.at = len(cursor.text)
-        yield from cursor.skip_space()
 
-    def _call(self, call_format: CallFormat, marked: bool) -> Reading[bool]:
+    def _call(self, call_format: CallFormat, marked: bool = True) -> Reading[bool]:
         """Returns whether it got as far as a name. From there on, whatever follows is that call's."""
-        yield from self._cursor.skip_space()
-        if call_format.arguments_key is None:
-            return (yield from self._named_call())
-        return (yield from self._object_call(marked))
-
-    def _named_call(self) -> Reading[bool]:
         cursor = self._cursor
+        yield from cursor.skip_space()
         start = cursor.at
-        name = yield from cursor.run(_NAME)
-        if (yield from cursor.take(ID_MARKER)):
-            yield from cursor.run(_NAME)
-        if not name or not ((yield from cursor.take(ARGUMENTS_MARKER)) or (yield from cursor.peek()) == "{"):
+        if not call_format.heads:
+            return (yield from self._object_call(marked))
+        if (name := (yield from self._head(call_format))) is None:
             return False
         self._begin_call(name, start)
-        yield from self._arguments()
+        if call_format.notation is None:
+            yield from self._arguments()
+        else:
+            reader = ArgumentsReader(cursor, call_format, self._shape.tools.get(name, {}), self._write_arguments)
+            self._arguments_closed = yield from reader.read()
+        if call_format.tail:
+            yield from self._close(call_format.tail)
         return True
+
+    def _head(self, call_format: CallFormat) -> Reading[str | None]:
+        cursor, fields = self._cursor, call_format.fields
+        start, follows = cursor.at, [fields.key.partition("$")[0], call_format.end] if fields else ["{"]
+        for head in (*call_format.heads, *call_format.stray_heads):
+            # A word alone is a name only if arguments follow it.
+            delimited = not segments(head.rstrip())[-1].startswith("$")
+            if (holes := (yield from cursor.markup(head))) and (delimited or (yield from cursor.sees(*follows))):
+                return holes["$name"]
+            cursor.at = start
+        return None
+
+    def _write_arguments(self, text: str) -> None:
+        self._parts.append(Part("arguments", text, self._cursor.at))
 
     def _object_call(self, marked: bool) -> Reading[bool]:
         """With no marker before it, an object is a call only if it begins by naming one of the tools."""
@@ -150,7 +204,7 @@ class ReplyParser:
             start = cursor.at
             if key == "name" and not named:
                 name = yield from self._string()
-                if not name or not (marked or name in self._shape.tool_names):
+                if not name or not (marked or name in self._shape.tools):
                     return False
                 named = True
                 self._begin_call(name, start)
@@ -167,7 +221,7 @@ class ReplyParser:
                 yield from cursor.json_value()
             more = yield from cursor.take_spaced(",")
         if named and (yield from cursor.take_spaced("}")) and arguments_at is None:
-            self._parts.append(Part("arguments", "{}", cursor.at))
+            self._write_arguments("{}")
             self._arguments_closed = True
         return named
 

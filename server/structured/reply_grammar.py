@@ -1,116 +1,121 @@
 """The grammar of a whole chat reply: a thought, then free text, an answer or tool calls."""
 
-import json
-import re
 from collections.abc import Mapping
-from typing import Any
 
-from trueodds.sampling.grammar import GrammarPart, json_part, lark_part
 from trueodds.server.encoding import Json
-from trueodds.server.structured.formats import ARGUMENTS_MARKER, CallFormat
+from trueodds.server.structured.formats import GAP, THOUGHT_LEADS, CallFormat, Channels
+from trueodds.server.structured.lark import ANY_TEXT, SPACE, Lark, either, lark_string
+from trueodds.server.structured.parts import GrammarPart, json_part
 from trueodds.server.structured.shape import ReplyShape
+from trueodds.server.structured.value_grammar import ValueGrammar
 
-_GAP = r"/[ \n]/?"
-
-
-def lark_string(text: str) -> str:
-    # Lark's strings are JSON's, but may not hold a bare DEL.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+_BLANK_LINE = r"/\n\n?/?"
+_LEAD = either(*map(lark_string, filter(None, THOUGHT_LEADS))) + "?"
 
 
 def reply_grammar(
     shape: ReplyShape,
     answer: GrammarPart | None,
-    schemas: Mapping[str, Mapping[str, Any]],
+    schemas: Mapping[str, Json],
     parallel: bool,
     added_ids: Mapping[str, int],
 ) -> list[GrammarPart]:
     """`schemas` has the arguments' schema of each tool that may be called. Without an `answer`, text is free."""
-    if answer is not None and shape.thinking == "never" and shape.calling == "never":
+    headless = shape.channels is None or shape.continued
+    if answer is not None and shape.thinking == "never" and shape.calling == "never" and headless:
         return [answer]
-    writer = _Writer(added_ids)
-    call_format = shape.call_format
-    choices = []
-    if answer is not None:
-        choices.append(writer.part(answer))
-    elif call_format is not None and shape.calling == "never":
-        choices.append(writer.text_without(call_format.opener))
-    if call_format is not None and shape.calling != "never":
-        opener = writer.marker(call_format.opener)
-        if shape.calling == "after_text":
-            text = writer.text_without(call_format.opener)
-            if call_format.bare:  # A brace at the start begins a call.
-                text = writer.terminal(rf"{text} & ~/\s*\{{(?s:.*)/")
-            choices.append(text)
-            opener = writer.ended_by(text, call_format.opener)
-        calls = writer.calls(call_format, schemas, parallel)
-        choices.append(f"({opener} {_GAP}){'?' if call_format.bare else ''} {calls}")
-    return writer.finish(f"{writer.thought(shape)} ({' | '.join(choices)})")
+    lark = Lark(added_ids)
+    writer = _Writer(lark, shape, None if answer is None else lark.part(answer), schemas, parallel)
+    return lark.finish(writer.messages(shape.channels) if shape.channels else writer.inline())
 
 
 class _Writer:
-    """Collects the terminals and the parts that its methods' Lark expressions refer to."""
+    def __init__(
+        self, lark: Lark, shape: ReplyShape, answer: str | None, schemas: Mapping[str, Json], parallel: bool
+    ) -> None:
+        self._lark, self._shape, self._answer, self._schemas, self._parallel = lark, shape, answer, schemas, parallel
 
-    def __init__(self, added_ids: Mapping[str, int]) -> None:
-        self._added_ids = added_ids
-        self._terminals: list[str] = []
-        self._parts: list[GrammarPart] = []
+    def inline(self) -> str:
+        """Where markers stand in the text."""
+        lark, shape, call_format = self._lark, self._shape, self._shape.call_format
+        assert call_format is not None or self._answer is not None
+        calls = self._blocks(call_format) if call_format and shape.calling != "never" else ""
 
-    def finish(self, start: str) -> list[GrammarPart]:
-        return [lark_part("\n".join([f"start: {start}", *self._terminals])), *self._parts]
+        def body(*other_starts: str) -> str:
+            choices = [self._answer] if self._answer else []
+            if call_format and not self._answer and shape.calling != "only":
+                starts = [*other_starts, *([r"/\s*\{/"] if calls and call_format.bare else [])]
+                exceptions = (f"~({start} {ANY_TEXT})" for start in starts)
+                choices.append(text := lark.terminal(" & ".join([lark.text_without(call_format.openers), *exceptions])))
+                choices += [f"{lark.markup(it, before=text)} {calls}" for it in call_format.openers if calls]
+            elif call_format and calls:
+                choices.append(f"{_BLANK_LINE} {either(*map(lark.markup, call_format.openers))} {calls}")
+            return either(*choices, *([calls] if call_format and calls and call_format.bare else []))
 
-    def part(self, part: GrammarPart) -> str:
-        name = f"part{len(self._parts)}"
-        self._parts.append({**part, "name": name})
-        return f"@{name}"
-
-    def terminal(self, expression: str) -> str:
-        name = f"TERMINAL{len(self._terminals)}"
-        self._terminals.append(f"{name}: {expression}")
-        return name
-
-    def marker(self, text: str) -> str:
-        return f"<[{self._added_ids[text]}]>" if text in self._added_ids else lark_string(text)
-
-    def text_without(self, marker: str) -> str:
-        """Not even spelled in ordinary tokens: the parser could not tell that from the marker's own token."""
-        pattern = re.escape(marker).replace("/", r"\/")
-        return self.terminal(f"/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/")
-
-    def ended_by(self, text: str, marker: str) -> str:
-        if marker in self._added_ids:
-            return f"{text} {self.marker(marker)}"
-        # One terminal, because the lexer never gives back the start of a marker that it has read as text.
-        return self.terminal(f"{text} {lark_string(marker)}")
-
-    def thought(self, shape: ReplyShape) -> str:
         if shape.thinking == "never":
-            return ""
-        closer = shape.thought.closer
-        rest = rf"{self.ended_by(self.text_without(closer), closer)} /\n\n?/?"
-        return rest if shape.thinking == "open" else f"({self.marker(shape.thought.opener)} {rest})?"
+            return body()
+        after_thought = f"{self._thought()} {_BLANK_LINE} {body()}"
+        if shape.thinking == "open":
+            return after_thought
+        return either(after_thought, body(f"{_LEAD} {lark_string(shape.thought.opener)}"))
 
-    def calls(self, call_format: CallFormat, schemas: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
+    def messages(self, channels: Channels) -> str:
+        """Where a thought, a text and each call are messages of their own."""
+        lark, shape = self._lark, self._shape
+        closer, start = shape.thought.closer, lark.markup(channels.start)
+        text, closing = lark.text_without([closer]), f"({lark.markup(closer)})?"
+        answers, preamble = either(*(lark.markup(GAP + it) for it in channels.answers)), GAP + channels.preamble
+        header = "" if shape.continued else answers
+        choices = []
+        if self._answer:
+            choices.append(f"{header} {self._answer} {closing}")
+        elif shape.calling != "only":
+            choices.append(f"{header} {either(text, lark.markup(closer, before=text))}")
+        if shape.calling != "never":
+            call = f"{SPACE} {self._call(channels.call_format)}"
+            between = f"{lark.markup(closer)} {start}"
+            calls = f"{call} ({between} {call})*" if self._parallel and not channels.one_call else call
+            before = f"{between}" if shape.continued else ""
+            if shape.calling == "after_text":
+                said = f"{lark.markup(closer, before=text)} {start}"
+                before = said if shape.continued else f"({lark.markup(preamble)} {said})?"
+            choices.append(f"{before} {calls} {closing}")
+        if shape.thinking == "never":
+            return either(*choices)
+        return f"({self._thought()} {start}){'?' if shape.thinking == 'optional' else ''} {either(*choices)}"
+
+    def _thought(self) -> str:
+        lark, thought = self._lark, self._shape.thought
+        rest = lark.markup(thought.closer, before=lark.text_without([thought.closer]))
+        return rest if self._shape.thinking == "open" else f"{lark.markup(thought.opener, before=_LEAD)} {rest}"
+
+    def _blocks(self, call_format: CallFormat) -> str:
         """All that follows the first opener."""
-        if key := call_format.arguments_key:
-            call = self.part(json_part({"anyOf": [_call_schema(name, key, it) for name, it in schemas.items()]}))
-        else:
-            marker = self.marker(ARGUMENTS_MARKER)
-            each = (f"{lark_string(name)} {marker} {self.part(json_part(it))}" for name, it in schemas.items())
-            call = f"({' | '.join(each)})"
-        block = call
-        if parallel and call_format.separator:
-            block += f" ({lark_string(call_format.separator)} {_GAP} {call})*"
-        if call_format.begin:
-            block = f"{lark_string(call_format.begin)} {block}"
-        if call_format.end:
-            block += f" {_GAP} {self.marker(call_format.end)}"
-        if parallel and not call_format.separator:
-            return f"{block} ({_GAP} {self.marker(call_format.opener)} {_GAP} {block})*"
-        return block
+        lark, call = self._lark, self._call(call_format)
+        more = f"({lark.markup(call_format.separator + GAP)} {call})*"
+        calls = f"{call} {more}" if self._parallel and call_format.separator else call
+        block = f"{lark.markup(GAP + call_format.begin)} {calls} {lark.markup(GAP + call_format.end + GAP)}"
+        if self._parallel and not call_format.separator:
+            return lark.rule(f"{block} ({either(*map(lark.markup, call_format.openers))} {block})*")
+        return lark.rule(block)
+
+    def _call(self, call_format: CallFormat) -> str:
+        lark = self._lark
+        if not call_format.heads:
+            calls = [_call_schema(name, call_format.arguments_key, it) for name, it in self._schemas.items()]
+            return lark.part(json_part({"anyOf": calls}))
+        options = []
+        for name, schema in self._schemas.items():
+            heads = either(*(lark.markup(head, hole=lark_string(name)) for head in call_format.heads))
+            if call_format.notation is None:
+                options.append(f"{heads} {lark.part(json_part(schema))}")
+            else:
+                values = ValueGrammar(lark, call_format, schema, self._shape.tools[name])
+                options.append(f"{heads} {values.arguments()}")
+        return lark.rule(f"{either(*options)} {lark.markup(call_format.tail)}")
 
 
-def _call_schema(name: str, arguments_key: str, parameters: Mapping[str, Any]) -> Json:
+def _call_schema(name: str, arguments_key: str, parameters: Json) -> Json:
     # With an $id, the parameters stay the root that their own $refs start from. Old drafts read $id differently.
     arguments = {"$id": f"urn:tool:{name}", **{key: value for key, value in parameters.items() if key != "$schema"}}
     return {

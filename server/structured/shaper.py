@@ -1,79 +1,114 @@
 """Decides what a request's reply may hold, and gets the grammar that holds it to that."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
 
 from trueodds.engine.offload import UNBOUNDED, offload
-from trueodds.sampling.grammar import CompiledGrammar, GrammarPart, grammar_source
+from trueodds.sampling.params import Grammar
 from trueodds.server.config import Limits
-from trueodds.server.encoding import Json
-from trueodds.server.structured.closing import closed
-from trueodds.server.structured.conventions import Conventions
+from trueodds.server.structured.budget import ThinkingBudget
 from trueodds.server.structured.demand import Demand, Function
-from trueodds.server.structured.formats import THINK
+from trueodds.server.structured.digits import BoundedDigits, NumberTokens
+from trueodds.server.structured.formats import THINK, Thinking
 from trueodds.server.structured.grammars import Grammars
-from trueodds.server.structured.reply_grammar import reply_grammar
-from trueodds.server.structured.shape import Calling, ReplyShape, Thinking
+from trueodds.server.structured.recipe import Recipe
+from trueodds.server.structured.schemas.unquoted import ParameterTypes, parameter_types
+from trueodds.server.structured.shape import Calling, ReplyShape
+from trueodds.server.structured.templates.conventions import Conventions
 from trueodds.server.text.prompts import Conversation, Prompt, Prompts
 from trueodds.server.text.vocabulary import Vocabulary
 
-_TAIL_TOKENS = 16  # Enough to spell a thought's marker and the whitespace after it.
+_TAIL_TOKENS = 64  # Enough to spell a thought's markers and the whitespace after them.
+
+
+class Shaped(NamedTuple):
+    shape: ReplyShape
+    grammar: Grammar | None  # None if the reply is free.
+    relaxed: list[str]  # The keywords of tools' schemas that the grammar leaves out.
+    stop_ids: list[int]  # Tokens that end the reply, though the checkpoint does not say so.
 
 
 class Shaper:
     def __init__(
-        self, prompts: Prompts, vocabulary: Vocabulary, eos_token_ids: Collection[int], limits: Limits
+        self,
+        conventions: Conventions,
+        prompts: Prompts,
+        vocabulary: Vocabulary,
+        eos_token_ids: Collection[int],
+        limits: Limits,
     ) -> None:
-        self.conventions = Conventions.probe(prompts)
         self.grammars = Grammars(prompts.backend, vocabulary.bytes_of, eos_token_ids, limits)
-        self._vocabulary = vocabulary
+        self._conventions, self._prompts, self._vocabulary = conventions, prompts, vocabulary
+        self._thought = conventions.thought or THINK
+        self._unseen_ids = vocabulary.special_ids - vocabulary.special_ids_in(self._all_markup)
+        stop_id = self.grammars.added_ids.get(conventions.call_format.stop)
+        self._stop_ids = [] if stop_id is None or stop_id in eos_token_ids else [stop_id]
+        # Some tokenizers have added tokens for whitespace and plain words, which markup does not depend on.
+        self._markup_ids = {
+            text: token_id
+            for text, token_id in self.grammars.added_ids.items()
+            if len(text.strip()) > 2 and not text.isalnum() and text in self._all_markup
+        }
 
-    async def shape(self, demand: Demand, prompt: Prompt, ids: list[int]) -> tuple[ReplyShape, CompiledGrammar | None]:
-        """For a reply to `prompt`, whose tokens are `ids`. There is no grammar if the reply is free."""
+    async def shape(self, demand: Demand, prompt: Prompt, ids: list[int], size: int) -> Shaped:
+        """For a reply to `prompt`, whose tokens are `ids`. `size` is the request's, in bytes."""
         mode, functions, parallel, forced = demand.mode, demand.functions, demand.parallel, demand.mode == "required"
         if parallel is None:
             # A model that was not taught the call format seldom stops calling, once it is made to start.
-            parallel = self.conventions.shows_tools or not forced
+            parallel = self._conventions.knows_tools or not forced
         answer = None if forced else demand.answer
         optional: Calling = "or_answer" if answer else "after_text"
         # Without a grammar, the model may call any tool, any number of times, with any arguments.
         free = mode == "auto" and parallel and sum(not function.strict for function in functions) == demand.offered
-        constrained = answer is not None or (demand.offered > 0 and not free)
-        shape = ReplyShape(
-            thinking=self._thinking(prompt, ids, constrained) if isinstance(prompt, Conversation) else "never",
-            thought=self.conventions.thought or THINK,
-            calling="only" if forced else optional if mode == "auto" else "never",
-            call_format=self.conventions.call_format if demand.offered else None,
-            tool_names=frozenset(function.name for function in functions),
-        )
-        if not constrained:
-            return shape, None
+        constrained = answer is not None or (demand.offered > 0 and (demand.well_formed or not free))
+        shape = ReplyShape()
+        if isinstance(prompt, Conversation):
+            thinking = self._thinking(prompt, ids, constrained)
+            shape = ReplyShape(
+                thinking=thinking,
+                thought=self._thought,
+                continued=prompt.continue_final_message and thinking != "open",
+                calling="only" if forced else optional if mode == "auto" else "never",
+                call_format=self._conventions.call_format if demand.offered else None,
+                tools=await offload(size, lambda: {function.name: self._types(function) for function in functions}),
+            )
+        grammar: Grammar | None = None
+        relaxed: list[str] = []
+        if constrained:
+            if answer and functions:  # By itself first, so that a refusal names the field at fault.
+                await self.grammars.compile(Recipe(answer.grammar), answer.param)
+            held = [it if forced or it.strict else Function(it.name, {"type": "object"}, False) for it in functions]
+            recipe = Recipe(answer.grammar if answer else None, shape, held, parallel, self._markup_ids)
+            grammar, relaxed = await self.grammars.compile(recipe, answer.param if answer and not held else "tools")
+            if held or (answer and "json_schema" in answer.grammar):
+                grammar = BoundedDigits(grammar, await offload(UNBOUNDED, lambda: self._number_tokens))
+        if demand.thinking_budget is not None and shape.thinking != "never":
+            vocabulary = self._closer_ids, self._vocabulary.bytes_of, self._unseen_ids
+            grammar = ThinkingBudget(grammar, demand.thinking_budget, shape, *vocabulary)
+        return Shaped(shape, grammar, relaxed, self._stop_ids if functions else [])
 
-        def parts() -> list[GrammarPart]:
-            schemas = {function.name: _arguments_schema(function, forced) for function in functions}
-            return reply_grammar(shape, answer.grammar if answer else None, schemas, parallel, self.grammars.added_ids)
+    @cached_property
+    def _all_markup(self) -> str:
+        call_format = self._conventions.call_format
+        return ReplyShape(thinking="optional", thought=self._thought, calling="only", call_format=call_format).markup
 
-        if answer and functions:  # By itself first, so that a refusal names the field at fault.
-            await self._compile(lambda: [answer.grammar], answer.param)
-        return shape, await self._compile(parts, answer.param if answer and not functions else "tools")
+    @cached_property
+    def _number_tokens(self) -> NumberTokens:
+        return NumberTokens(self._vocabulary.bytes_of, self._vocabulary.special_ids)
 
-    async def _compile(self, parts: Callable[[], list[GrammarPart]], param: str) -> CompiledGrammar:
-        return await self.grammars.compile(await offload(UNBOUNDED, lambda: grammar_source(parts())), param)
+    @cached_property
+    def _closer_ids(self) -> list[int]:
+        return self._prompts.within_text(self._thought.closer)
+
+    def _types(self, function: Function) -> ParameterTypes:
+        fields = self._conventions.call_format.fields
+        return parameter_types(function.parameters) if fields and fields.end and function.parameters else {}
 
     def _thinking(self, prompt: Conversation, prompt_ids: list[int], constrained: bool) -> Thinking:
-        thought, begun = self.conventions.thought, prompt.continued
+        thought, begun = self._conventions.thought, prompt.continued
         if thought is None:  # A grammar offers no thought to a model that was not taught to end one.
             return "never" if constrained or begun else "optional"
-        if begun:
+        if begun or (prompt.continue_final_message and thought.channels):
             return "open" if begun.lstrip().startswith(thought.opener) and thought.closer not in begun else "never"
-        tail = self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(thought.opener):
-            return "open"
-        return "never" if tail.endswith(thought.closer) else "optional"
-
-
-def _arguments_schema(function: Function, forced: bool) -> Json:
-    if not (forced or function.strict):
-        return {"type": "object"}
-    return {"type": "object"} | (
-        closed(function.parameters) if function.parameters else {"additionalProperties": False}
-    )
+        return thought.state_after(self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]))

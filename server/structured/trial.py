@@ -1,11 +1,11 @@
-"""Tries a grammar in a process of its own before the server compiles it.
+"""Builds and tries a grammar in a process of its own before the server compiles it.
 
 A thread inside llguidance cannot be stopped at a time limit, and a long chain of `$ref`s overflows its stack, which
 kills the process. This file is also that process's script, so its imports are light.
 """
 
 import json
-import re
+import pickle
 import resource
 import signal
 import subprocess
@@ -13,20 +13,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from llguidance import LLMatcher
-
-from trueodds.server.structured.gbnf import is_gbnf, read_gbnf
-from trueodds.server.structured.lexemes import to_lark
+from trueodds.server.structured.parts import Refused
+from trueodds.server.structured.recipe import Built
 
 STACK_BYTES = 8 * 2**20
 _MEMORY_BYTES = 4 * 2**30
 _TOO_DEEP = "it is too large, or its rules or $ref chains nest too deeply"
-# Lark options that need the sampler to change its temperature or to take tokens back.
-_UNENFORCED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
-
-
-class Refused(Exception):
-    """The grammar cannot be used; the message says why."""
 
 
 class TooSlow(Refused):
@@ -40,8 +32,8 @@ class Trial:
         self._seconds = seconds
         self._child: subprocess.Popen[bytes] | None = None
 
-    def run(self, source: str) -> str:
-        """Returns `source` with its GBNF parts turned into Lark, or raises Refused."""
+    def run(self, recipe: bytes) -> Built:
+        """Builds a pickled `Recipe`, or raises Refused."""
         if self._child is None or self._child.poll() is not None:
             self.close()
             command = [sys.executable, "-P", __file__, str(self._seconds)]
@@ -52,7 +44,7 @@ class Trial:
         child = self._child
         assert child.stdin is not None and child.stdout is not None
         with suppress(BrokenPipeError):
-            child.stdin.write(source.encode() + b"\n")
+            child.stdin.write(recipe)
             child.stdin.flush()
         line = child.stdout.readline()
         if not line.endswith(b"\n"):
@@ -62,10 +54,10 @@ class Trial:
             if status < 0:
                 raise Refused(_TOO_DEEP)
             raise OSError(f"The process that tries grammars ended with status {status}.")
-        accepted, text = json.loads(line)
+        accepted, result = json.loads(line)
         if not accepted:
-            raise Refused(text)
-        return str(text)
+            raise Refused(result)
+        return Built(*result)
 
     def close(self) -> None:
         if self._child is not None:
@@ -74,30 +66,19 @@ class Trial:
             self._child = None
 
 
-def _checked(source: str) -> str:
-    description = json.loads(source)
-    for part in description["grammars"]:
-        if "lark_or_gbnf" in part:
-            text = part.pop("lark_or_gbnf").removeprefix("\ufeff")
-            part["lark_grammar"] = to_lark(read_gbnf(text)) if is_gbnf(text) else text
-            if option := _UNENFORCED_OPTION.search(part["lark_grammar"]):
-                raise Refused(f"the rule option {option[1]} is not supported")
-    source = json.dumps(description)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    if failed:
-        raise Refused(messages[0])
-    return source
-
-
 def _serve(seconds: float) -> None:
-    for line in sys.stdin:
+    while True:
+        try:
+            recipe = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         # The timer counts CPU time, so a busy machine does not change the verdict. Its signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            verdict = True, _checked(line)
+            verdict: tuple[bool, object] = True, recipe.build()
         except (RecursionError, MemoryError):
             verdict = False, _TOO_DEEP
-        except (Refused, ValueError) as error:
+        except (Refused, ValueError, OverflowError) as error:
             verdict = False, str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)

@@ -9,22 +9,22 @@ class Decoder:
     """Holds back the bytes of an unfinished character. Bytes that are no character become U+FFFD."""
 
     def __init__(self) -> None:
-        self._pending = b""
+        self.pending = b""
         self._length = 0
 
     def add(self, raw: bytes) -> tuple[int, str]:
         """The index of the character in which `raw` begins, and the text that it completes."""
         offset = self._length
-        if self._pending:
-            offset += len((self._pending + raw[:1]).decode(errors="replace")) - 1
-            raw = self._pending + raw
+        if self.pending:
+            offset += len((self.pending + raw[:1]).decode(errors="replace")) - 1
+            raw = self.pending + raw
         text, used = utf_8_decode(raw, "replace", False)
-        self._pending = raw[used:]
+        self.pending = raw[used:]
         self._length += len(text)
         return offset, text
 
     def flush(self) -> str:
-        text, self._pending = self._pending.decode(errors="replace"), b""
+        text, self.pending = self.pending.decode(errors="replace"), b""
         return text
 
 

@@ -1,7 +1,7 @@
 """Texts and conversations as prompts. Their time grows with the text, so call them through `offload`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -130,15 +130,26 @@ class Prompts:
         opening = 0 if opened else min(added, len(self._opening))
         return [0] * opening + [start for start, _ in encoding.offsets] + [len(text)] * (added - opening)
 
-    def chat(self, chat: Conversation, *, must_fit: bool = True, closed: bool = False) -> list[int]:
-        """The ids of `apply_chat_template`, except that a spelling in any of the request's strings stays text."""
-        text = self.render(chat)
+    def chat(
+        self,
+        chat: Conversation,
+        render: Callable[[Conversation], str] | None = None,
+        *,
+        must_fit: bool = True,
+        closed: bool = False,
+    ) -> list[int]:
+        """The ids of `apply_chat_template`, except that a spelling in any of the request's strings stays text.
+
+        `render` stands for the template, so a spelling that it adds is that token.
+        """
+        render = render or self.render
+        text = render(chat)
         room = self._room_for(text, "messages") if must_fit else None
         given = list(vars(chat).values())
         if self._trust_special_tokens or (hidden := self._specials.hide(given)) == given:
             token_ids = encode(self.backend, text, room)
         else:
-            token_ids = self._specials.encode(self.render(Conversation(*hidden)), room)
+            token_ids = self._specials.encode(render(Conversation(*hidden)), room)
         token_ids = self._framed(token_ids, closed) if chat.add_special_tokens else token_ids
         return self.fitting(token_ids, "messages") if must_fit else token_ids
 

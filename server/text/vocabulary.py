@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -22,6 +23,7 @@ class Vocabulary:
         added = backend.get_added_tokens_decoder()
         self.special_id_of = {token.content: token_id for token_id, token in added.items() if token.special}
         self.special_ids = frozenset(self.special_id_of.values())
+        self.special_ids_in = cache(self._special_ids_in)  # Thousands of tokens, and only a few markups.
 
         steps = set(_decoder_steps(json.loads(backend.decoder.__getstate__()) if backend.decoder else {}))
         read = _read_byte_level() if "ByteLevel" in steps else _read_through(backend)
@@ -59,6 +61,9 @@ class Vocabulary:
             if not 0 <= token_id < len(self.bytes_of):
                 last = len(self.bytes_of) - 1
                 raise InvalidRequest(f"{param} has token id {token_id}; ids run from 0 to {last}.", param)
+
+    def _special_ids_in(self, markup: str) -> frozenset[int]:
+        return frozenset(token_id for text, token_id in self.special_id_of.items() if text in markup)
 
     def _join(self, token_ids: list[int]) -> str:
         # Not bytes.join, which takes 80 bytes of scratch memory a token.

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, model_va
 from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, WireModel, one_of
-from trueodds.server.wire.items import CallItem, MessageItem, ResultItem, Text, as_items
+from trueodds.server.wire.items import CallItem, CustomCallItem, MessageItem, ResultItem, Text, as_items
 
 MAX_QUESTIONS, MAX_OPTIONS = 400, 255
 
@@ -22,21 +22,13 @@ _EXAMPLE: Json = {
 }
 
 
-def _as_responses_item(given: object) -> object:
-    """A custom tool is shown to the model as a function of one argument."""
-    if not isinstance(given, dict):
-        return given
-    item = {"type": "message"} | {name: value for name, value in given.items() if value is not None}
-    if "namespace" in item and "name" in item:
-        item["name"] = f"{item.pop('namespace')}.{item['name']}"
-    if item["type"] == "custom_tool_call":
-        if not isinstance(text := item.pop("input", None), str):
-            raise ValueError("A custom_tool_call needs a string as its input")
-        return item | {"type": "function_call", "arguments": json.dumps({"input": text}, ensure_ascii=False)}
-    return item | {"type": "function_call_output"} if item["type"] == "custom_tool_call_output" else item
+def _typed(given: object) -> object:
+    return given | {"type": given.get("type") or "message"} if isinstance(given, dict) else given
 
 
-InputItem = Annotated[MessageItem | CallItem | ResultItem, Discriminator("type"), BeforeValidator(_as_responses_item)]
+InputItem = Annotated[
+    MessageItem | CallItem | CustomCallItem | ResultItem, Discriminator("type"), BeforeValidator(_typed)
+]
 
 
 class _Question(WireModel):
@@ -112,7 +104,7 @@ class DecisionRequest(WireModel):
     def _is_a_conversation(self) -> Self:
         if not self.input:
             raise InvalidRequest("input must not be an empty list.", "input")
-        called = {item.call_id for item in self.input if isinstance(item, CallItem)}
+        called = {item.call_id for item in self.input if isinstance(item, CallItem | CustomCallItem)}
         for item in self.input:
             if isinstance(item, ResultItem) and item.call_id not in called:
                 raise InvalidRequest(f"input has an output for {item.call_id!r}, but no call with that id.", "input")

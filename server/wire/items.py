@@ -1,20 +1,23 @@
 """The items of a Responses conversation, and the chat messages that they stand for."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from trueodds.server.encoding import Json
+from trueodds.server.structured.demand import INPUT_KEY
 from trueodds.server.wire.base import WireModel
 from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 from trueodds.server.wire.messages import joined_parts
+from trueodds.server.wire.response_tools import qualified
 
 Text = Annotated[str, joined_parts("input_text", "output_text", "reasoning_text", "summary_text", "text", "input_json")]
 
 
 class _Item(WireModel):
-    ignored = frozenset({"status", "phase", "encrypted_content", "parsed_arguments"})
+    unsupported: ClassVar = {"async": (False,), "async_": (False,), "caller": ({"type": "direct"},)}
+    ignored = frozenset({"status", "phase", "encrypted_content", "parsed_arguments", "created_by"})
 
     id: str | None = None
 
@@ -33,16 +36,31 @@ class ReasoningItem(_Item):
     summary: Text = ""
 
 
-class CallItem(_Item):
-    type: Literal["function_call"]
+class _Call(_Item):
     call_id: str
     name: str
+    namespace: str | None = None
+
+    def for_chat(self, arguments: str | Json) -> Json:
+        return {"id": self.call_id, "function": {"name": qualified(self.namespace, self.name), "arguments": arguments}}
+
+
+class CallItem(_Call):
+    type: Literal["function_call"]
     arguments: str
 
 
+class CustomCallItem(_Call):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
 class ResultItem(_Item):
-    type: Literal["function_call_output"]
-    call_id: str
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str | None = None
+    name: str | None = None
+    """The tool's, for a result whose call is not in the conversation."""
+    namespace: str | None = None
     output: Text
 
 
@@ -59,7 +77,7 @@ def _typed(item: object) -> object:
     return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
 
 
-Item = MessageItem | ReasoningItem | CallItem | ResultItem
+Item = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem
 InputItem = Annotated[Item | ItemReference, Field(discriminator="type"), BeforeValidator(_typed)]
 
 
@@ -81,11 +99,12 @@ def as_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:
         match item:
             case ReasoningItem() if text := item.content or item.summary:
                 reply(continues=False)["reasoning_content"] = text
-            case CallItem():
-                call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+            case CallItem() | CustomCallItem():
+                call = item.for_chat(item.arguments if isinstance(item, CallItem) else {INPUT_KEY: item.input})
                 reply(continues=True).setdefault("tool_calls", []).append(call)
             case ResultItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+                name = item.name and qualified(item.namespace, item.name)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "name": name, "content": item.output})
             case MessageItem(role="assistant"):
                 reply(continues="tool_calls" in last or not last.get("content"))["content"] += item.content
             case MessageItem(role="system" | "developer") if instructions and len(messages) == 1:

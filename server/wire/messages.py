@@ -1,7 +1,7 @@
 """A conversation, and how its template is to render it."""
 
 import json
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -16,10 +16,10 @@ class TextPart(WireModel):
     text: str
 
 
-def joined_parts(*text_types: str) -> BeforeValidator:
-    """For a text that may come as a list of parts, each a refusal or of one of `text_types`."""
+def text_of(content: object, text_types: tuple[str, ...] = ("text",)) -> object:
+    """Joins a list of parts, each a refusal or of one of `text_types`. Anything else stays as it is."""
 
-    def text_of(part: object) -> str:
+    def text_in(part: object) -> str:
         match part:
             case {"type": "refusal", "refusal": str(text)}:
                 return text
@@ -33,13 +33,26 @@ def joined_parts(*text_types: str) -> BeforeValidator:
                 return text
         raise ValueError(f'A part should be {{"type": "{text_types[0]}", "text": "..."}}')
 
-    def joined(content: object) -> object:
-        return "\n".join(map(text_of, content)) if isinstance(content, list) else content
+    return "\n".join(map(text_in, content)) if isinstance(content, list) else content
 
-    return BeforeValidator(joined, json_schema_input_type=str | list[TextPart])
+
+def joined_parts(*text_types: str) -> BeforeValidator:
+    """For a text that may come as a list of parts."""
+    return BeforeValidator(lambda content: text_of(content, text_types), json_schema_input_type=str | list[TextPart])
 
 
 Content = Annotated[str, joined_parts("text")]
+
+
+def _is_thinking(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _thought_in(part: Json) -> str:
+    """Anthropic's part holds a text, and Mistral's a list of text parts."""
+    if not isinstance(thought := text_of(part.get("thinking")), str):
+        raise ValueError('A thinking part should be {"type": "thinking", "thinking": "..."}')
+    return thought
 
 
 class CalledFunction(WireModel):
@@ -65,7 +78,7 @@ class Message(WireModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """`developer` is `system`."""
     content: Content | None = None
-    """Text, or text parts, which are joined by newlines. Only an assistant's message may have none."""
+    """Text, or text parts, which are joined by newlines. An assistant's may have `thinking` parts, or be absent."""
     name: str | None = None
     refusal: str | None = None
     """Read as the content of an assistant's message that has none."""
@@ -75,6 +88,16 @@ class Message(WireModel):
     """Another name for `reasoning_content`."""
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_thinking_apart(cls, given: Any) -> Any:
+        match given:
+            case {"role": "assistant", "content": list(parts)} if any(map(_is_thinking, parts)):
+                thoughts = "\n".join(_thought_in(part) for part in parts if _is_thinking(part))
+                others = [part for part in parts if not _is_thinking(part)]
+                return given | {"content": others, "reasoning_content": given.get("reasoning_content") or thoughts}
+        return given
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -104,7 +127,7 @@ class ConversationFields(WireModel):
     chat_template_kwargs: Json = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = None
-    """Passed to the chat template."""
+    """`none` turns thinking off. Any other turns it on, and goes to the chat template."""
     add_special_tokens: bool = False
     """Add the tokenizer's own special tokens, such as BOS, to what the template writes."""
 

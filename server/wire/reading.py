@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, ClassVar
 
 from trueodds.engine import InvalidRequest
@@ -15,6 +16,7 @@ from trueodds.server.wire.foreign import Default, Translation, Unhonoured
 logger = logging.getLogger(__name__)
 
 IGNORED_HEADER = "x-trueodds-ignored-fields"
+RELAXED_HEADER = "x-trueodds-relaxed-keywords"
 _MAX_NAMED, _MAX_NAME_LENGTH = 16, 64
 _MAX_LOGGED_FIELDS = 256
 _FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
@@ -57,9 +59,7 @@ class Reading:
         return body
 
     def headers(self) -> dict[str, str]:
-        """A name is a user's text, so it is cut short and all but plain characters are replaced."""
-        safe = [re.sub(r"[^A-Za-z0-9_.-]", "?", name[:_MAX_NAME_LENGTH]) or "?" for name in self.ignored]
-        return {IGNORED_HEADER: ", ".join(safe[:_MAX_NAMED] + ["..."] * (len(safe) > _MAX_NAMED))} if safe else {}
+        return naming_header(IGNORED_HEADER, self.ignored, _MAX_NAME_LENGTH)
 
     def log(self) -> None:
         """Each name once in the server's life. What does not look like a field's name stays out of the log."""
@@ -113,6 +113,12 @@ class Reading:
     def _ignore(self, name: str, known: Collection[str]) -> None:
         if len(self.ignored) <= _MAX_NAMED:
             self.ignored.setdefault(name, known)
+
+
+def naming_header(header: str, names: Collection[str], length: int, also_plain: str = "") -> dict[str, str]:
+    """A name is a user's text, so it is cut to `length` and all but plain characters are replaced."""
+    safe = [re.sub(f"[^{also_plain}A-Za-z0-9_.-]", "?", name[:length]) or "?" for name in islice(names, _MAX_NAMED)]
+    return {header: ", ".join(safe + ["..."] * (len(names) > _MAX_NAMED))} if safe else {}
 
 
 def _joined(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:

@@ -28,6 +28,11 @@ class PromptDetails(Reply):
     """Prompt tokens that came from the prefix cache."""
 
 
+class CompletionDetails(Reply):
+    reasoning_tokens: int
+    """Those of thoughts, with their markers."""
+
+
 class Usage(Reply):
     prompt_tokens: int
     """Each prompt counts once, whatever `n` is."""
@@ -35,6 +40,8 @@ class Usage(Reply):
     """Every generated token, a final end-of-sequence included."""
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails | None = None
+    """In chat."""
 
 
 class Detail(Reply):

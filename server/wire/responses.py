@@ -1,6 +1,7 @@
 """The body of /v1/responses, and the chat request that it stands for."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -8,52 +9,21 @@ from pydantic.config import JsonDict
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
-from trueodds.server.structured.demand import ToolMode
 from trueodds.server.wire.base import Integer, Items, WireModel, one_of
 from trueodds.server.wire.chat import ChatRequest
-from trueodds.server.wire.items import InputItem, Item, as_items, as_messages
+from trueodds.server.wire.items import InputItem, Item, MessageItem, ReasoningItem, as_items, as_messages
 from trueodds.server.wire.parsing import validate
-from trueodds.server.wire.sampling import Alternatives, SamplingFields
-from trueodds.server.wire.structured import Function, FunctionName, NamedSchema, OptionalStructure
+from trueodds.server.wire.response_tools import HOSTED_REFUSED, Offer, ResponseTool, ResponseToolChoice, offers_in
+from trueodds.server.wire.sampling import Alternatives, SamplingFields, ThinkingBudget
+from trueodds.server.wire.structured import NamedSchema, OptionalStructure
 
 _EXAMPLE: JsonDict = {"input": "Name a colour.", "max_output_tokens": 16}
 _LOGPROBS = "message.output_text.logprobs"
 _AS_IN_CHAT = {*SamplingFields.model_fields, "chat_template_kwargs", "structured_outputs", "parallel_tool_calls"}
+_AS_IN_CHAT |= {"thinking_token_budget"}
 # Chat's fields, and what they are called here.
 RENAMED = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
-
-
-def _not_hosted(tool: object) -> object:
-    if isinstance(tool, dict) and (kind := tool.get("type", "function")) != "function":
-        raise ValueError(f"A tool of type {kind} is not supported; this server has only function tools")
-    return tool
-
-
-class FunctionTool(Function):
-    unsupported: ClassVar = {"defer_loading": (False,)}
-
-    type: Literal["function"]
-
-    def for_chat(self) -> Json:
-        return {"type": "function", "function": self.model_dump(exclude={"type"}, exclude_unset=True)}
-
-
-class NamedFunction(FunctionName):
-    type: Literal["function"]
-
-    def for_chat(self) -> Json:
-        return {"type": "function", "function": {"name": self.name}}
-
-
-class AllowedFunctions(WireModel):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Items[NamedFunction] = Field(min_length=1)
-
-    def for_chat(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
 class PlainFormat(WireModel):
@@ -77,20 +47,32 @@ class TextOptions(WireModel):
 
 
 class ReasoningOptions(WireModel):
+    unsupported: ClassVar = {"mode": ("standard",), "experimental": ({},)}
     ignored = frozenset({"summary", "generate_summary"})  # The reasoning itself is returned.
 
     effort: str | None = None
-    """Passed to the chat template as `reasoning_effort`."""
+    """As chat's `reasoning_effort`."""
+    context: Literal["auto", "current_turn"] | None = None
+    """Which earlier reasoning the model reads: what the template keeps, or only that since the last user's message."""
+
+
+class CacheOptions(WireModel):
+    unsupported: ClassVar = {"prewarm": (False,), "comparison_response_id": ()}
+    ignored = frozenset({"mode", "ttl"})  # Every prefix is cached.
 
 
 class ResponsesRequest(SamplingFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     unsupported: ClassVar = SamplingFields.unsupported | {
+        "access_programs": ({}, {"cyber": "standard"}),
         "background": (False,),
+        "background_options": ({},),
         "context_management": ([],),
         "conversation": (),
+        "image": ({},),
         "moderation": (),
+        "personality": (),
         "prompt": (),
         "truncation": ("disabled",),
         # Chat's, which a client may carry over.
@@ -104,11 +86,11 @@ class ResponsesRequest(SamplingFields):
         "response_format": (),
     }
     # max_tool_calls counts hosted tools only.
-    ignored = SamplingFields.ignored | {"max_tool_calls", "prompt_cache_options", "stream_options"}
+    ignored = SamplingFields.ignored | {"max_tool_calls", "storage_routing", "stream_options"}
     renamed: ClassVar = {"max_tokens": "max_output_tokens"}
 
     input: Annotated[Items[InputItem], BeforeValidator(as_items, str | list[InputItem])] = Field(default_factory=list)
-    """A user's text, or items: messages, reasoning, function calls, their outputs, and references to stored items."""
+    """A user's text, or items: messages, reasoning, tool calls, their outputs, and references to stored items."""
     instructions: str | None = None
     """The system message. `previous_response_id` does not carry it over."""
     previous_response_id: str | None = None
@@ -127,23 +109,36 @@ class ResponsesRequest(SamplingFields):
     """`format` holds the reply to any JSON object, or to a JSON Schema."""
     structured_outputs: OptionalStructure = None
     """As in chat."""
-    tools: Items[Annotated[FunctionTool, BeforeValidator(_not_hosted)]] = Field(default_factory=list)
-    """Functions that the reply may call."""
+    tools: Items[ResponseTool] = Field(default_factory=list)
+    """Functions, tools that take free text, and namespaces of both."""
     tool_choice: Annotated[
-        ToolMode | Annotated[NamedFunction | AllowedFunctions, Field(discriminator="type")],
+        ResponseToolChoice,
         one_of('"none", "auto", "required", {"type": "function", "name": ...} or allowed_tools'),
+        HOSTED_REFUSED,
     ] = "auto"
     """A required or named call is enforced by a grammar."""
     parallel_tool_calls: bool = True
     """Whether a reply may hold more than one call."""
     reasoning: ReasoningOptions = ReasoningOptions()
+    thinking_token_budget: ThinkingBudget = -1
+    """As in chat."""
+    prompt_cache_options: CacheOptions | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     metadata: Metadata = Field(default_factory=dict, max_length=16)
     """Returned with the response."""
 
-    def for_chat(self, items: Iterable[Item]) -> ChatRequest:
+    @cached_property
+    def offers(self) -> list[Offer]:
+        return list(offers_in(self.tools))
+
+    def for_chat(self, items: Sequence[Item]) -> ChatRequest:
         """`items` is the whole conversation, with what the store held of it."""
+        if self.reasoning.context == "current_turn":
+            asked = max(
+                (at for at, it in enumerate(items) if isinstance(it, MessageItem) and it.role == "user"), default=0
+            )
+            items = [it for at, it in enumerate(items) if at > asked or not isinstance(it, ReasoningItem)]
         if not (messages := as_messages(self.instructions, items)):
             raise InvalidRequest("input is empty.", "input")
         logprobs = _LOGPROBS in self.include or self.top_logprobs != 0
@@ -152,8 +147,10 @@ class ResponsesRequest(SamplingFields):
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if logprobs else False,
             "response_format": self.text.format.for_chat(),
-            "tools": [tool.for_chat() for tool in self.tools],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            "tools": [tool.for_chat() for tool in self.offers],
+            "tool_choice": self.tool_choice
+            if isinstance(self.tool_choice, str)
+            else self.tool_choice.for_chat(self.offers),
             "reasoning_effort": self.reasoning.effort,
         }
         shared = {name: getattr(self, name) for name in _AS_IN_CHAT & self.model_fields_set}

@@ -37,6 +37,7 @@ def _countable(count: int) -> int:
 LogitBias = Annotated[dict[int, float], PlainValidator(_bias_by_id, json_schema_input_type=dict[str, float])]
 DistinctIds = Annotated[TokenIds, AfterValidator(_distinct)]
 Alternatives = Annotated[Integer, AfterValidator(_countable)]
+ThinkingBudget = Annotated[Integer, Field(ge=-1)]
 Logprobs = Annotated[bool | Integer, one_of("true, false or an integer"), AfterValidator(_countable)]
 
 

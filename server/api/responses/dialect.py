@@ -3,42 +3,52 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from itertools import count
 
-from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import UNBOUNDED, offload
 from trueodds.server.api.responses.history import conversation, named_responses, record
 from trueodds.server.api.responses.output import Output
-from trueodds.server.api.shared.jobs import chat_job
+from trueodds.server.api.shared.jobs import chat_job, count_tokens, renaming
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import Reply, Stream, usage_json
 from trueodds.server.encoding import Json
 from trueodds.server.errors import stream_error
 from trueodds.server.pipeline.caller import Caller
+from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.pipeline import Pipeline, Run
 from trueodds.server.pipeline.records import Piece
 from trueodds.server.wire.items import Item
+from trueodds.server.wire.response_tools import CustomTool
 from trueodds.server.wire.responses import RENAMED, ResponsesRequest
 
 
 async def create_response(body: ResponsesRequest, caller: Caller, pipeline: Pipeline) -> Reply:
-    named = named_responses(pipeline.responses, caller.tenant, body)
-    caller.size += sum(len(stored.items) for stored in named.values())  # A small body may name a long conversation.
-    try:
-        items = await offload(caller.size, conversation, body, named)
-        run = await pipeline.start(await offload(caller.size, lambda: chat_job(body.for_chat(items), pipeline)), caller)
-    except InvalidRequest as refusal:
-        raise _renamed(refusal) from refusal
+    with renaming(RENAMED):
+        items = await _conversation(body, caller, pipeline)
+        run = await pipeline.start(await offload(caller.size, _job, body, items, pipeline), caller)
     response = _Response(body, items, run, caller, pipeline)
     return Stream(response.events(), run.choices.close, named=True) if body.stream else await response.whole()
 
 
-def _renamed(refusal: InvalidRequest) -> InvalidRequest:
-    """A refusal of the chat request, in this route's words."""
-    message = str(refusal)
-    for name in ("max_tokens", "response_format"):
-        message = message.replace(name, RENAMED[name])
-    return InvalidRequest(message, RENAMED.get(refusal.param or "", refusal.param), refusal.code)
+async def count_input_tokens(body: ResponsesRequest, caller: Caller, pipeline: Pipeline) -> Json:
+    with renaming(RENAMED):
+        items = await _conversation(body, caller, pipeline)
+        tokens = await offload(caller.size, lambda: count_tokens(body.for_chat(items), pipeline))
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+async def _conversation(body: ResponsesRequest, caller: Caller, pipeline: Pipeline) -> list[Item]:
+    named = named_responses(pipeline.responses, caller.tenant, body)
+    caller.size += sum(len(stored.items) for stored in named.values())  # A small body may name a long conversation.
+    return await offload(caller.size, conversation, body, named)
+
+
+def _job(body: ResponsesRequest, items: list[Item], pipeline: Pipeline) -> Job:
+    job = chat_job(body.for_chat(items), pipeline)
+    grammars = {offer.name: offer.tool.grammar for offer in body.offers if isinstance(offer.tool, CustomTool)}
+    functions = [it._replace(input_grammar=grammars.get(it.name)) for it in job.demand.functions]
+    return replace(job, demand=replace(job.demand, functions=functions))
 
 
 class _Response:
@@ -61,9 +71,8 @@ class _Response:
             **body.echo(),
             **{name: value for name, value in pipeline.defaults.items() if name in defaults},
         }
-        self._output = Output(
-            self._begun["id"], run.shape, LogprobsView.of(body, run.job.logprobs, pipeline.vocabulary)
-        )
+        logprobs = LogprobsView.of(body, run.job.logprobs, pipeline.vocabulary)
+        self._output = Output(self._begun["id"], run.shape, logprobs, body.offers)
         self._numbers = count()
 
     async def whole(self) -> Json:
@@ -101,11 +110,11 @@ class _Response:
         return response | {"store": stored is not None and self._store.put(self._tenant, response["id"], stored)}
 
     def _failure(self, error: Exception) -> list[Json]:
-        body = stream_error(error)
+        body = stream_error(error).body()
         cause = {"code": "server_error", "message": body["error"]["message"]}
         response = self._so_far() | {"status": "failed", "error": cause, "store": False}
         return [{**body["error"], **body, "type": "error"}, {"type": "response.failed", "response": response}]
 
     def _so_far(self) -> Json:
-        usage = usage_json(self._choices.usage, "input", reasoning=self._output.reader.reasoning_tokens)
+        usage = usage_json(self._choices.usage, "input")
         return self._begun | {"output": self._output.items, "usage": usage}

@@ -49,4 +49,6 @@ def record(response: Json, items: list[Item], limit: int) -> Stored | None:
         encoded += part
         if len(encoded) > limit:
             return None
+    key = response["id"].removeprefix("resp_")
+    items = [item if item.id else item.model_copy(update={"id": f"in_{key}_{at}"}) for at, item in enumerate(items)]
     return Stored(bytes(encoded), _ITEMS.dump_json(items + _ITEMS.validate_python(response["output"])))

@@ -1,16 +1,18 @@
 """A choice's pieces as a response's output items, and as the events that build them."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from trueodds.server.api.responses.free_text import FreeText
 from trueodds.server.api.shared.message import MessageReader, new_call_id
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.encoding import Json
 from trueodds.server.pipeline.records import Piece, TokenRecord
 from trueodds.server.structured.parser import Part, PartKind
 from trueodds.server.structured.shape import ReplyShape
+from trueodds.server.wire.response_tools import CustomTool, Offer
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
@@ -27,15 +29,23 @@ class _Draft:
 
     kind: PartKind
     id: str
-    call: Json  # A function call's `call_id` and `name`.
+    call: Json  # A call's `call_id`, `name` and any `namespace`.
+    free_text: FreeText | None = None  # For a call of a custom tool.
     texts: list[str] = field(default_factory=list)
     tokens: list[TokenRecord] = field(default_factory=list)
 
+    @property
+    def stream(self) -> str:
+        return "custom_tool_call_input" if self.free_text else _STREAMS[self.kind]
+
 
 class Output:
-    def __init__(self, response_id: str, shape: ReplyShape, logprobs: LogprobsView | None) -> None:
+    def __init__(
+        self, response_id: str, shape: ReplyShape, logprobs: LogprobsView | None, offers: Iterable[Offer]
+    ) -> None:
         self.items: list[Json] = []  # Those that are done.
-        self.reader = MessageReader(shape)
+        self._reader = MessageReader(shape)
+        self._offers = {offer.name: offer for offer in offers}
         self._key = response_id.removeprefix("resp_")
         self._view = logprobs
         self._draft: _Draft | None = None
@@ -46,13 +56,13 @@ class Output:
         """The events of `piece`, without their sequence numbers."""
         self._length += len(piece.text)
         self._unplaced += [token for token in piece.tokens if not token.closing]
-        for part in self.reader.parts(piece):
+        for part in self._reader.parts(piece):
             draft = self._draft
             if draft is None or part.kind == "call" or part.kind not in (draft.kind, "arguments"):
                 yield from self._close("completed")
                 draft = yield from self._open(part)
-            if part.kind != "call":
-                yield self._delta(draft, part.text, self._tokens_in(part) if part.kind == "content" else [])
+            if part.kind != "call" and (text := draft.free_text.add(part.text) if draft.free_text else part.text):
+                yield self._delta(draft, text, self._tokens_in(part) if part.kind == "content" else [])
         if piece.finish_reason is not None:
             yield from self._finish(piece)
 
@@ -63,7 +73,7 @@ class Output:
         if draft.kind == "content" and silent and self._view is not None:
             yield self._delta(draft, "", silent)
         whole = "tool_calls" if draft.kind == "call" else "stop"
-        ended = self.reader.finish_reason(piece) in (whole, "tool_calls")
+        ended = self._reader.finish_reason(piece) in (whole, "tool_calls")
         yield from self._close("completed" if ended else "incomplete")
 
     def _tokens_in(self, part: Part) -> list[TokenRecord]:
@@ -78,7 +88,12 @@ class Output:
 
     def _open(self, part: Part) -> Generator[Json, None, _Draft]:
         call = {"call_id": new_call_id(), "name": part.text} if part.kind == "call" else {}
-        draft = self._draft = _Draft(part.kind, f"{_ID_PREFIXES[part.kind]}_{self._key}_{len(self.items)}", call)
+        offer, prefix, free_text = self._offers.get(call.get("name", "")), _ID_PREFIXES[part.kind], None
+        if offer and offer.namespace:
+            call |= {"name": offer.tool.name, "namespace": offer.namespace}
+        if offer and isinstance(offer.tool, CustomTool):
+            prefix, free_text = "ctc", FreeText()
+        draft = self._draft = _Draft(part.kind, f"{prefix}_{self._key}_{len(self.items)}", call, free_text)
         item = _item(draft, "in_progress", "", [])
         yield {"type": "response.output_item.added", "output_index": len(self.items), "item": item}
         if draft.kind != "call":
@@ -89,15 +104,16 @@ class Output:
         draft.texts.append(text)
         draft.tokens += tokens
         odds = {"logprobs": self._logprobs(tokens)} if draft.kind == "content" else {}
-        return self._event(draft, f"{_STREAMS[draft.kind]}.delta", delta=text, **odds)
+        return self._event(draft, f"{draft.stream}.delta", delta=text, **odds)
 
     def _close(self, status: str) -> Iterator[Json]:
         if (draft := self._draft) is None:
             return
-        done = f"{_STREAMS[draft.kind]}.done"
+        done = f"{draft.stream}.done"
         if draft.kind == "call":
             item = _item(draft, status, "".join(draft.texts), [])
-            yield self._event(draft, done, name=item["name"], arguments=item["arguments"])
+            said = ("input",) if draft.free_text else ("name", "arguments")
+            yield self._event(draft, done, **{key: item[key] for key in said})
         else:
             content = self._content(draft)
             item = _item(draft, status, "", [content])
@@ -123,6 +139,8 @@ class Output:
 
 def _item(draft: _Draft, status: str, arguments: str, content: list[Json]) -> Json:
     item = {"id": draft.id, "status": status}
+    if draft.free_text:
+        return item | {"type": "custom_tool_call", **draft.call, "input": arguments}
     if draft.kind == "call":
         return item | {"type": "function_call", **draft.call, "arguments": arguments}
     if draft.kind == "reasoning":

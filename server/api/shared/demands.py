@@ -3,10 +3,9 @@
 from llguidance import regex_to_lark
 
 from trueodds.engine import InvalidRequest
-from trueodds.sampling.grammar import GrammarPart, json_part, lark_part
-from trueodds.server.structured.closing import closed
 from trueodds.server.structured.demand import Answer, Demand, Function
-from trueodds.server.structured.reply_grammar import lark_string
+from trueodds.server.structured.lark import lark_string
+from trueodds.server.structured.parts import GrammarPart, json_part, lark_part
 from trueodds.server.wire.structured import AllowedChoice, AnswerFields, NamedChoice, StructuredOutputs, ToolFields
 
 _ANY_OBJECT = {"type": "object"}
@@ -19,7 +18,7 @@ def answer_of(fields: AnswerFields) -> Answer | None:
         return None if structured is None else Answer(structured_part(structured), "structured_outputs")
     if structured is not None:
         raise InvalidRequest("Give response_format or structured_outputs, not both.", "structured_outputs")
-    schema = closed(wanted.json_schema.content) if wanted.json_schema else _ANY_OBJECT
+    schema = wanted.json_schema.content if wanted.json_schema else _ANY_OBJECT
     return Answer(json_part(schema), "response_format")
 
 
@@ -31,7 +30,7 @@ def structured_part(option: StructuredOutputs) -> GrammarPart:
         return lark_part(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_string, option.choice))}")
     if option.grammar is not None:
         return {"lark_or_gbnf": option.grammar}  # The process that tries it finds out which.
-    return json_part(_ANY_OBJECT if option.json_schema is None else closed(option.json_schema))
+    return json_part(_ANY_OBJECT if option.json_schema is None else option.json_schema)
 
 
 def tool_demand(fields: ToolFields) -> Demand:

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
+from typing import Literal
 
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import Reply, Stream, usage_json
@@ -21,6 +22,7 @@ class Envelope(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    usage_words: Literal["prompt", "chat"] = "prompt"
 
     def __init__(self, fields: ChoiceFields, run: Run, pipeline: Pipeline) -> None:
         self.fields, self.run = fields, run
@@ -47,17 +49,17 @@ class Envelope(ABC):
         choices = self.run.choices
         if self.fields.stream:
             return Stream(self._batches(), choices.close)
-        return self._head | self.whole(await choices.whole(self.fields.n)) | {"usage": usage_json(choices.usage)}
+        return self._head | self.whole(await choices.whole(self.fields.n)) | self._usage(choices.usage)
 
     async def _batches(self) -> AsyncIterator[Iterable[Json]]:
         async for pieces in self.run.choices:
             yield (chunk for piece in pieces for chunk in self._chunks(piece))
         if self.fields.stream_options.include_usage:
-            yield [self._head | {"choices": [], "usage": usage_json(self.run.choices.usage)}]
+            yield [self._head | {"choices": []} | self._usage(self.run.choices.usage)]
 
     def _chunks(self, piece: Piece) -> Iterator[Json]:
         if piece.first and (opening := self.opening(piece)):
-            yield {**self._head, **opening, **self._usage_at(replace(piece, generated=0))}
+            yield {**self._head, **opening, **self._usage_at(replace(piece, generated=0, reasoning_tokens=0))}
         yield {**self._head, **self.chunk(piece), **self._usage_at(piece)}
 
     def _usage_at(self, piece: Piece) -> Json:
@@ -65,4 +67,7 @@ class Envelope(ABC):
         if not (options.include_usage and options.continuous_usage_stats):
             return {"usage": None} if options.include_usage else {}
         prompt = self.run.prompts[piece.index // self.fields.n]
-        return {"usage": usage_json(Usage(len(prompt.token_ids), piece.cached_tokens, piece.generated))}
+        return self._usage(Usage(len(prompt.token_ids), piece.cached_tokens, piece.generated, piece.reasoning_tokens))
+
+    def _usage(self, usage: Usage) -> Json:
+        return {"usage": usage_json(usage, self.usage_words)}

@@ -1,7 +1,10 @@
 """The request fields that dialects share, as a job and its prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
+from trueodds.engine import InvalidRequest
 from trueodds.server.api.shared.demands import tool_demand
 from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -43,7 +46,25 @@ def job_of(fields: ChoiceFields, prompts: Sequence[Prompt], demand: Demand, pipe
 
 
 def chat_job(body: ChatRequest, pipeline: Pipeline) -> Job:
-    return job_of(body, [_conversation(body)], tool_demand(body), pipeline)
+    demand = replace(tool_demand(body), thinking_budget=body.thinking_budget)
+    return job_of(body, [_conversation(body)], demand, pipeline)
+
+
+def count_tokens(body: ChatRequest, pipeline: Pipeline) -> int:
+    """Of its prompt, which need not fit the context."""
+    return len(pipeline.token_ids(chat_job(body, pipeline).prompts[0], must_fit=False))
+
+
+@contextmanager
+def renaming(renamed: Mapping[str, str]) -> Iterator[None]:
+    """Puts a refusal of a chat request in the words of the dialect that it stands for."""
+    try:
+        yield
+    except InvalidRequest as refusal:
+        message = str(refusal)
+        for name in renamed.keys() & {"max_tokens", "response_format"}:  # The other names are also plain words.
+            message = message.replace(name, renamed[name])
+        raise InvalidRequest(message, renamed.get(refusal.param or "", refusal.param), refusal.code) from refusal
 
 
 def prompt_of(body: PromptOrMessages, pipeline: Pipeline) -> Prompt:

@@ -1,7 +1,6 @@
 """One choice's pieces, read as an assistant's message."""
 
 import secrets
-from bisect import bisect_left
 
 from trueodds.server.encoding import Json
 from trueodds.server.pipeline.records import Piece
@@ -20,19 +19,12 @@ class MessageReader:
 
     def __init__(self, shape: ReplyShape) -> None:
         self._parser = ReplyParser(shape)
-        self._offsets: list[int] = []
         self._calls = 0
-
-    @property
-    def reasoning_tokens(self) -> int:
-        """The tokens that begin in the thought or its markers."""
-        return bisect_left(self._offsets, self._parser.thought_end)
 
     def finish_reason(self, piece: Piece) -> str | None:
         return "tool_calls" if piece.finish_reason == "stop" and self._parser.made_calls else piece.finish_reason
 
     def parts(self, piece: Piece) -> list[Part]:
-        self._offsets += [token.offset for token in piece.tokens]
         cut = piece.finish_reason != "stop" or piece.stop_reason is not None
         return self._parser.feed(piece.text, last=piece.finish_reason is not None, cut=cut)
 

@@ -16,22 +16,22 @@ class Stream(NamedTuple):
 Reply = Json | Stream  # The JSON may hold `sliced` parts.
 
 
-def usage_json(
-    usage: Usage, words: Literal["prompt", "input"] = "prompt", reasoning: int = 0, written: int = 0
-) -> Json:
-    """With `prompt_tokens` as chat has it, or `input_tokens` as Responses has, with `reasoning` and cache writes."""
+def usage_json(usage: Usage, words: Literal["prompt", "chat", "input"] = "prompt", written: int = 0) -> Json:
+    """With `prompt_tokens` as completions and chat have it, or `input_tokens` and cache writes as Responses has."""
     read, made, cached = usage.prompt_tokens, usage.completion_tokens, {"cached_tokens": usage.cached_tokens}
-    if words == "prompt":
+    reasoning = {"reasoning_tokens": usage.reasoning_tokens}
+    if words != "input":
         return {
             "prompt_tokens": read,
             "completion_tokens": made,
             "total_tokens": read + made,
             "prompt_tokens_details": cached,
+            **({"completion_tokens_details": reasoning} if words == "chat" else {}),
         }
     return {
         "input_tokens": read,
         "input_tokens_details": cached | {"cache_write_tokens": written},
         "output_tokens": made,
-        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "output_tokens_details": reasoning,
         "total_tokens": read + made,
     }

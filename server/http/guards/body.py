@@ -27,7 +27,7 @@ class BodyGuard:
             sent = await self._read(Request(scope, receive))
             body = sent and await offload(len(sent), clean_json, sent, self.limits)
         except (ApiError, InvalidRequest) as refusal:
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope)(scope, receive, send)
         except ClientDisconnect:
             return None
 

@@ -25,7 +25,7 @@ class DrainGuard:
         if self._draining:
             headers = {"Retry-After": "1", "Connection": "close"}
             refusal = ApiError(503, "The server is shutting down.", code="shutting_down", headers=headers)
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope)(scope, receive, send)
         self.open_requests += 1
         self._idle.clear()
         try:

@@ -23,15 +23,17 @@ class KeyGuard:
         # The path that the router matches. A request's URL would not do: it is built from the Host header.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if self._digests and path not in self._public_paths:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            offered = _digest(token.strip(" ").encode("latin-1"))
+            headers = Headers(scope=scope)
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            offered = [_digest(key.strip(" ").encode("latin-1")) for key in keys]
             # Digests have one length, and every one is compared, so the time taken says nothing about any key.
-            matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-            if scheme.lower() != "bearer" or not any(matches):
-                message = "This server needs a valid API key, sent as 'Authorization: Bearer KEY'."
+            matches = [digest for each in offered for digest in self._digests if hmac.compare_digest(each, digest)]
+            if not matches:
+                message = "This server needs a valid API key, sent as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-                return await error_response(refusal)(scope, receive, send)
-            scope["state"].update(tenant=offered, key_number=matches.index(True) + 1)
+                return await error_response(refusal, scope)(scope, receive, send)
+            scope["state"].update(tenant=matches[0], key_number=self._digests.index(matches[0]) + 1)
         return await self._app(scope, receive, send)
 
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trueodds.server.errors import ApiError
 from trueodds.server.http.errors import error_response
-from trueodds.server.wire.reading import IGNORED_HEADER
+from trueodds.server.wire.reading import IGNORED_HEADER, RELAXED_HEADER
 
 
 def is_loopback(host: str) -> bool:
@@ -32,7 +32,7 @@ class OriginGuard:
             allowed,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-request-id", IGNORED_HEADER],
+            expose_headers=["retry-after", "x-request-id", IGNORED_HEADER, RELAXED_HEADER],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,7 +43,7 @@ class OriginGuard:
         if self._cors.is_allowed_origin(origin):
             return await self._cors(scope, receive, send)
         message = f"Pages from {origin} may not call this server; --allowed-origins names those that may."
-        return await error_response(ApiError(403, message, code="origin_not_allowed"))(scope, receive, send)
+        return await error_response(ApiError(403, message, code="origin_not_allowed"), scope)(scope, receive, send)
 
     def _is_own(self, origin: str, host: str | None) -> bool:
         authority = origin.partition("://")[2]

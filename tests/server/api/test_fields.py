@@ -41,6 +41,7 @@ def test_every_field_has_a_test():
     fields = {*ChatRequest.model_fields, *CompletionRequest.model_fields}
     # Grammars and tools have tests of their own. The rest is in test_requests, test_echo and test_tokenizers.
     elsewhere = {*ToolFields.model_fields, "model", "messages", "prompt", "echo", "prompt_logprobs"}
+    elsewhere |= {"thinking_token_budget"}  # In test_reasoning.
     assert fields - elsewhere == TESTED | {"add_special_tokens", "chat_template_kwargs", "reasoning_effort"}
 
 

@@ -12,12 +12,12 @@ from transformers import AutoTokenizer
 from tests.server.asking import HI, choice, post, refusal, stream
 from tests.server.structured.families import CALLS, DIAL, RING, TEMPLATES, record
 from tests.server.structured.serving import says, serving, write_marker_model
-from trueodds.server.structured.formats import CALL_FORMATS, HERMES
+from trueodds.server.structured.formats import HERMES
 
 TOOLS = [{"type": "function", "function": function} for function in (DIAL, RING)]
 STRICT = [{"type": "function", "function": DIAL | {"strict": True}}]
 OK = {"type": "json_schema", "json_schema": {"name": "ok", "schema": record(ok={"type": "boolean"})}}
-each_format = pytest.mark.parametrize("call_format", CALL_FORMATS, ids=lambda it: it.name)
+each_format = pytest.mark.parametrize("call_format", TEMPLATES, ids=lambda it: it.name)
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +163,7 @@ def test_the_prompt_is_the_templates_own(hermes, folder):
 
 UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 UNIQUE_TOOL = [{"type": "function", "function": {"name": "a", "parameters": UNIQUE}}]
+STRICT_UNIQUE_TOOL = [{"type": "function", "function": UNIQUE_TOOL[0]["function"] | {"strict": True}}]
 UNIQUE_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE}}
 
 
@@ -176,7 +177,7 @@ UNIQUE_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE}}
         ("tools", "name", {"tools": [named("a b")]}),
         ("tools", "function", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}),
         ("tools", "object", {"tools": [{"type": "function", "function": RING | {"parameters": {"type": "string"}}}]}),
-        ("tools", "uniqueItems", {"tools": UNIQUE_TOOL, "tool_choice": "required"}),
+        ("tools", "the tool a, at #/properties/a/uniqueItems", {"tools": TOOLS + STRICT_UNIQUE_TOOL}),
         ("response_format", "uniqueItems", {"tools": TOOLS, "response_format": UNIQUE_FORMAT}),
         ("response_format", "json_schema", {"response_format": {"type": "json_schema"}}),
         ("response_format", "schema", {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}),

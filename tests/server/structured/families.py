@@ -1,10 +1,22 @@
 """Chat templates in the manner of each family, with the refusals that the real ones have, and their calls."""
 
-from trueodds.server.structured.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED
+from dataclasses import replace
+
+from trueodds.server.structured.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, THOUGHT_FORMATS
+from trueodds.server.structured.templates.spelling import spelled
 
 
 def record(**fields):
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def written(call_format, *calls):
+    """Calls, each a name and arguments, as the server itself would write them."""
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    if call_format.openers:
+        return spelled(call_format, functions)
+    (between,) = (it.ending for it in THOUGHT_FORMATS if it.channels and it.channels.call_format is call_format)
+    return between.join(spelled(replace(call_format, openers=("",)), [function]) for function in functions)
 
 
 def _template(call, before="", after="", check="", opening=""):

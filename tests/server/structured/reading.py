@@ -1,6 +1,23 @@
-"""Runs the parser over a whole reply."""
+"""A reply's shape, with its parser and its grammar."""
 
+from trueodds.server.structured.demand import Function
+from trueodds.server.structured.formats import THINK, THOUGHT_FORMATS
 from trueodds.server.structured.parser import ReplyParser
+from trueodds.server.structured.recipe import Recipe
+from trueodds.server.structured.schemas.unquoted import parameter_types
+from trueodds.server.structured.shape import ReplyShape
+
+
+def shape_for(call_format, schemas, thought=None, **others):
+    own = (it for it in THOUGHT_FORMATS if it.channels and it.channels.call_format is call_format)
+    tools = {name: parameter_types(schema) for name, schema in schemas.items()}
+    others = {"calling": "after_text"} | others
+    return ReplyShape(thought=thought or next(own, THINK), call_format=call_format, tools=tools, **others)
+
+
+def grammar_for(compiler, shape, schemas, answer=None, parallel=True):
+    functions = [Function(name, schema, strict=True) for name, schema in schemas.items()]
+    return compiler.compile(Recipe(answer, shape, functions, parallel, compiler.added_ids).build().source)
 
 
 def read(shape, chunks, cut=False):

@@ -28,5 +28,8 @@ SCHEMAS = {
     "allOf": {"allOf": [_SMALL, {"minimum": 100}]},
     "$defs": record(home={"$ref": "#/$defs/Place"}) | {"$defs": {"Place": record(town=_TEXT, floor=_SMALL)}},
     "recursive": record(value=_SMALL, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}),
+    "text or number": {"anyOf": [_TEXT, _SMALL, {"type": "array", "items": _SMALL, "maxItems": 1}]},
+    "look-alikes": {"enum": ["1", 2, "null", True, "[]", ""]},
+    "search": {"type": "string", "pattern": "^a|b$", "maxLength": 3},
     "annotated": record(a={"type": "boolean", "title": "A", "description": "B", "default": True, "examples": [False]}),
 }

@@ -16,11 +16,12 @@ from tests.server.structured.vocabulary import (
 )
 from trueodds.sampling import grammar as grammar_module
 from trueodds.sampling.errors import InvalidRequest, SteeringFault
-from trueodds.sampling.grammar import grammar_source, json_part
 from trueodds.server.api.shared.demands import structured_part
 from trueodds.server.config import Limits
 from trueodds.server.structured import grammars as grammars_module
 from trueodds.server.structured.grammars import Grammars
+from trueodds.server.structured.parts import json_part
+from trueodds.server.structured.recipe import Recipe
 from trueodds.server.structured.trial import Trial
 from trueodds.server.wire.structured import StructuredOutputs
 
@@ -37,7 +38,7 @@ def grammars():
 
 def compiled(grammars, **option):
     part = structured_part(StructuredOutputs.model_validate(option))
-    return asyncio.run(grammars.compile(grammar_source([part]), "structured_outputs"))
+    return asyncio.run(grammars.compile(Recipe(part), "structured_outputs"))[0]
 
 
 def refusal(grammars, **option):
@@ -135,12 +136,13 @@ def test_a_request_has_a_lexer_budget_of_its_own(monkeypatch):
 
 
 def test_a_grammar_that_has_had_its_trial_waits_for_no_other(grammars, monkeypatch):
-    known, released = grammar_source([json_part({"const": "known"})]), threading.Event()
+    run = Trial.run
+    known, released = Recipe(json_part({"const": "known"})), threading.Event()
 
     async def ask():
         await grammars.compile(known, "tools")
-        monkeypatch.setattr(Trial, "run", lambda self, source: released.wait() and source)
-        sources = [grammar_source([json_part({"const": count})]) for count in range(grammars_module.WORKERS)]
+        monkeypatch.setattr(Trial, "run", lambda self, source: released.wait() and run(self, source))
+        sources = [Recipe(json_part({"const": count})) for count in range(grammars_module.WORKERS)]
         slow = asyncio.gather(*(grammars.compile(source, "tools") for source in sources))
         await asyncio.sleep(0)
         try:
@@ -149,7 +151,7 @@ def test_a_grammar_that_has_had_its_trial_waits_for_no_other(grammars, monkeypat
             released.set()
             await slow
 
-    assert matches(asyncio.run(ask()), TOKENIZER, '"known"')
+    assert matches(asyncio.run(ask())[0], TOKENIZER, '"known"')
 
 
 def test_a_token_outside_the_grammar_faults_that_sequence_alone(grammars):
@@ -164,18 +166,16 @@ def test_a_token_outside_the_grammar_faults_that_sequence_alone(grammars):
     [
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("uniqueItems", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
-        ("not", {"properties": {"a": {"not": {"type": "string"}}}}),
+        ("not", {"properties": {"a": {"not": {"const": "a"}}}}),
         ("if", {"if": {"type": "string"}, "then": {"maxLength": 1}}),
         ("contains", {"contains": {"type": "string"}}),
-        ("propertyNames", {"propertyNames": {"maxLength": 2}}),
-        ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
+        ("propertyNames", {"propertyNames": {"format": "uuid"}}),
         ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
-        ("format", {"type": "string", "format": "colour"}),
+        ("format", {"type": "string", "format": "regex"}),
         ("pattern", {"type": "string", "pattern": "(?=a)b"}),
         ("$ref", {"$ref": "#/$defs/missing"}),
         ("$ref", {"$ref": "other.json"}),
-        ("$schema", {"$schema": "other.json"}),
-        ("minimum", {"type": "integer", "minimum": 3, "maximum": 1}),
+        ("maximum", {"type": "integer", "minimum": 3, "maximum": 1}),
     ],
 )
 def test_what_cannot_be_enforced_is_named(grammars, keyword, schema):
@@ -224,7 +224,7 @@ def test_the_cache_shares_and_forgets(grammars, monkeypatch):
 
 
 def test_a_cancelled_request_leaves_the_grammar_to_the_others(grammars):
-    source = grammar_source([json_part({"const": "not yet cached"})])
+    source = Recipe(json_part({"const": "not yet cached"}))
 
     async def race():
         leaving, staying = (asyncio.create_task(grammars.compile(source, "response_format")) for _ in range(2))
@@ -232,7 +232,7 @@ def test_a_cancelled_request_leaves_the_grammar_to_the_others(grammars):
         leaving.cancel()
         return await staying
 
-    assert len(allowed(asyncio.run(race()).start(), WIDTH)) == 1
+    assert len(allowed(asyncio.run(race())[0].start(), WIDTH)) == 1
 
 
 def test_a_model_that_cannot_end_is_refused_a_grammar():

@@ -7,9 +7,10 @@ import pytest
 from tests.server.structured.families import DIAL, TEMPLATES
 from tests.server.structured.vocabulary import small_tokenizer
 from tests.tiny import CHAT_TEMPLATE
-from trueodds.server.structured.conventions import Conventions
+from trueodds.engine import InvalidRequest
 from trueodds.server.structured.formats import HERMES, THINK
-from trueodds.server.structured.history import for_template
+from trueodds.server.structured.templates.conventions import Conventions
+from trueodds.server.structured.templates.renderer import Renderer
 from trueodds.server.text.prompts import Conversation, Prompts
 
 _STRICT_TURNS = (
@@ -30,7 +31,7 @@ def prompts_of(template):
 
 def prompt(template, messages, tools):
     prompts = prompts_of(template)
-    return prompts.render(Conversation(*for_template(messages, tools, Conventions.probe(prompts))))
+    return prompts.tokenizer.decode(Renderer(prompts).token_ids(Conversation(messages, tools)))
 
 
 def round_trip(*exchanges):
@@ -52,7 +53,7 @@ def round_trip(*exchanges):
 @pytest.mark.parametrize("call_format", TEMPLATES, ids=lambda it: it.name)
 def test_the_format_is_read_from_the_template(call_format):
     conventions = Conventions.probe(prompts_of(TEMPLATES[call_format]))
-    assert conventions.shows_tools and conventions.call_format is call_format
+    assert conventions.knows_tools and conventions.call_format is call_format
     assert conventions.thought == (THINK if call_format is HERMES else None)
 
 
@@ -61,14 +62,8 @@ def test_the_format_is_read_from_the_template(call_format):
 def test_no_tool_call_or_result_is_dropped(name, tools):
     messages = round_trip(('{"level": "WHOLE"}', "FIRST"), ('{"level": "CUT', "SECOND"))
     text = prompt((NATIVE | GENERIC)[name], [*messages, {"role": "user", "content": "THANKS"}], tools)
-    assert re.findall("[A-Z]{3,}", text.replace("TOOL_CALLS", "").replace("ARGS", "").replace("JSON", "")) == [
-        "QUESTION",
-        "WHOLE",
-        "CUT",
-        "FIRST",
-        "SECOND",
-        "THANKS",
-    ]
+    exchanges = "WHOLE FIRST CUT SECOND" if name == "llama" else "WHOLE CUT FIRST SECOND"  # One call a turn.
+    assert re.findall("[A-Z]{3,}", re.sub("TOOL_CALLS|ARGS|JSON", "", text)) == f"QUESTION {exchanges} THANKS".split()
     assert text.count(DIAL["description"]) == len(tools)
 
 
@@ -84,3 +79,17 @@ def test_a_result_cannot_close_its_tag_or_pose_as_a_call():
     assert text.count("<tool_call>") == 1
     (shown,) = re.findall("<tool_response>(.*?)</tool_response>", text, re.DOTALL)
     assert json.loads(shown) == {"name": "dial", "content": result}
+
+
+def test_a_message_that_no_arrangement_delivers_is_refused():
+    with pytest.raises(InvalidRequest, match=r"leaves out messages\[0\]"):
+        prompt("{{ messages[-1].content }}", round_trip(("{}", "Done")), [])
+
+
+def test_a_later_system_message_keeps_its_place_and_a_second_joins_the_first():
+    only_the_first = "{% for it in messages %}{% if loop.first or it.role != 'system' %}"
+    only_the_first += "{{ it.role }}({{ it.content }}){% endif %}{% endfor %}"
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
+    assert prompt(only_the_first, messages, []) == "system(0\n\n1)user(2)assistant(3)user(4)user(5)"
+    assert prompt(CHAT_TEMPLATE, messages, []).count("<|im_start|>system") == 3

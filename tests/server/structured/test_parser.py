@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.server.structured.reading import read
-from trueodds.server.structured.formats import CALL_FORMATS, HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED
+from trueodds.server.structured.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED
 from trueodds.server.structured.parser import ReplyParser
 from trueodds.server.structured.shape import ReplyShape
 
@@ -21,12 +21,12 @@ SCRIPTS = {
     '{"name": "ring", "arguments": {}}]',
     MISTRAL_NAMED: f"[TOOL_CALLS]dial[ARGS]{TRICKY}[TOOL_CALLS]ring[CALL_ID]abcdefghi[ARGS]{{}}",
 }
-each_format = pytest.mark.parametrize("call_format", CALL_FORMATS, ids=lambda it: it.name)
+each_format = pytest.mark.parametrize("call_format", SCRIPTS, ids=lambda it: it.name)
 
 
 def shape_of(call_format, **changes):
-    names = frozenset({"dial", "ring"})
-    shape = ReplyShape(thinking="optional", calling="after_text", call_format=call_format, tool_names=names)
+    tools = {"dial": {}, "ring": {}}
+    shape = ReplyShape(thinking="optional", calling="after_text", call_format=call_format, tools=tools)
     return replace(shape, **changes)
 
 
@@ -62,7 +62,7 @@ FRAGMENTS = [
     cut=st.booleans(),
 )
 def test_every_split_of_broken_text_gives_one_result(call_format, fragments, opened, thinking, calling, cut):
-    text = (call_format.opener + call_format.begin) * opened + "".join(fragments)
+    text = (call_format.openers[0] + call_format.begin) * opened + "".join(fragments)
     shape = shape_of(call_format, thinking=thinking, calling=calling)
     whole = read(shape, [text], cut)
     assert read(shape, list(text), cut) == whole
@@ -77,7 +77,7 @@ def test_a_call_cut_anywhere_leaks_no_markup(call_format, calling):
     for size in range(2, len(script) + 1):
         _, content, calls = read(shape_of(call_format, calling=calling), [script[:size]], cut=True)
         # A marker's first character cannot be told from text, unless text is ruled out.
-        assert content in ({""} if calling == "only" else {"", call_format.opener[0]}), script[:size]
+        assert content in ({""} if calling == "only" else {"", call_format.openers[0][0]}), script[:size]
         for (name, arguments), (whole_name, whole_arguments) in zip(calls, CALLS, strict=False):
             assert name == whole_name and whole_arguments.startswith(arguments)
 

@@ -119,3 +119,46 @@ def test_speculation_keeps_the_bits_under_a_grammar(tiny_folder, temperature):
             counts.append(client.engine.stats())
     assert results[0] == results[1]
     assert counts[0].drafted_tokens > counts[0].accepted_tokens > 0 == counts[1].drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "digit", "pattern"),
+    [
+        ({"type": "integer"}, "", "3", "3{20}"),
+        ({"type": "number"}, "0.", "3", r"0\.3{20}"),
+        ({}, "1e", "3", "1e333"),
+        ({"type": "number", "exclusiveMinimum": 0}, "0.", "0", r"0\.0{20}[1-9]"),
+        ({"type": "integer", "multipleOf": 7}, "1", "0", "1[0-9]{1,15}"),
+    ],
+)
+def test_a_number_ends(tiny, tokenizer, schema, start, digit, pattern):
+    bias = {tokenizer.convert_tokens_to_ids(digit): 100, EOS: 50}
+    body = {"response_format": json_format(schema), "logit_bias": bias, **says(start, end=False)}
+    ended = choice(tiny, prompt="Hi", max_tokens=80, seed=1, **body)
+    assert ended["finish_reason"] == "stop" and re.fullmatch(pattern, ended["text"])
+
+
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [
+        ({"json": {"type": "string"}}, f'"{"3" * 40}"'),
+        ({"json": {"type": "string", "pattern": "^[0-9]+$"}}, f'"{"3" * 40}"'),
+        ({"json": {"type": "string", "format": "uuid"}}, '"550e8400-e29b-41d4-a716-446655440000"'),
+        ({"regex": r"\d+"}, "3" * 40),
+    ],
+)
+def test_digits_in_a_text_go_on(tiny, option, text):
+    assert choice(tiny, prompt="Hi", max_tokens=80, structured_outputs=option, **says(text))["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [
+        ({"json": {"properties": {f"k{index}": {"type": "integer"} for index in range(600)}}}, '{"k1": 2, "k599": 3}'),
+        ({"json": {"enum": [f"{index * 7919 % 50021:x} {index}" for index in range(50_000)]}}, '"1eef 1"'),
+        ({"regex": r"(\w+\s?){1,200}"}, "Zürich and the sea are far apart " * 12),
+    ],
+    ids=["properties", "enum", "regex"],
+)
+def test_a_grammar_beyond_llguidance_s_own_limits_works(tiny, option, text):
+    assert choice(tiny, prompt="Hi", max_tokens=150, structured_outputs=option, **says(text))["text"] == text

@@ -16,7 +16,7 @@ _MERGES = [("{", '"'), ('"', "}"), ("}", "}"), (">", "Ċ"), ("}", "Ċ"), ("Ċ", 
 
 
 def small_tokenizer(marker_tokens):
-    tokens = ["<|end|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
+    tokens = ["<|eos|>", "<|turn|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, _MERGES))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

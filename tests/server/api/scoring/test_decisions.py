@@ -154,7 +154,7 @@ def test_the_cache_key_partitions_the_cache(tiny):
         ({"questions": [PREDICATE | {"instructions": [IMAGE]}]}, "questions", "input_image is not supported"),
         ({"input": []}, "input", "empty"),
         ({"input": [{"type": "function_call_output", "call_id": "f", "output": ""}]}, "input", "no call with that id"),
-        ({"input": [{"type": "custom_tool_call", "call_id": "c", "name": "n"}]}, "input", "needs a string"),
+        ({"input": [{"type": "custom_tool_call", "call_id": "c", "name": "n"}]}, "input", "input: Field required"),
         ({"input": "x" * 5000}, "input", "maximum context length is 4096"),
         ({"questions": [PREDICATE, choice("?", "a", "x" * 4090)]}, "questions", "maximum context length is 4096"),
         ({"questions": []}, "questions", "at least 1"),

@@ -1,16 +1,18 @@
 """Closes the objects of a JSON Schema to the keys that they list.
 
 JSON Schema allows other keys unless it is told not to, and pydantic does not tell it. A small model then invents keys
-until `max_tokens`. Closing only narrows a schema, so a reply still validates against the one that was sent.
+until `max_tokens`. Closing only narrows a schema, so a reply still validates against the one that was sent. The
+exception is `oneOf`, whose alternatives must be compared with those that were sent.
 """
 
 from typing import Any
 
 from trueodds.server.encoding import Json
 
-_HOLD_ONE = ("items", "additionalItems", "additionalProperties", "anyOf", "prefixItems")  # Or a list of them.
+_HOLD_ONE = ("items", "additionalItems", "additionalProperties", "anyOf", "oneOf", "prefixItems")  # Or a list.
 _HOLD_BY_NAME = ("properties", "$defs", "definitions")
-_SHAPES = {"$ref", "anyOf", "properties", "additionalProperties", "required", "minProperties", "items", "prefixItems"}
+_LEAD_ON = {"$ref", "anyOf", "oneOf"}
+_SHAPES = {*_LEAD_ON, "properties", "additionalProperties", "required", "minProperties", "items", "prefixItems"}
 _MAY_NEED_OTHER_KEYS = {"additionalProperties", "minProperties", "const", "enum"}
 
 
@@ -32,7 +34,7 @@ def _close(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     keys = node.keys()
-    if keys & {"allOf", "oneOf", "patternProperties"} or (keys & {"$ref", "anyOf"} and len(keys & _SHAPES) > 1):
+    if keys & {"allOf", "patternProperties"} or (keys & _LEAD_ON and len(keys & _SHAPES) > 1):
         raise _Combined
     result = node | {key: _close(node[key]) for key in _HOLD_ONE if key in node}
     for key in _HOLD_BY_NAME:
@@ -47,4 +49,4 @@ def _lists_its_keys(node: Json) -> bool:
     listed, required = node.get("properties"), node.get("required", [])
     if node.keys() & _MAY_NEED_OTHER_KEYS or not (isinstance(listed, dict) and isinstance(required, list)):
         return False
-    return all(isinstance(key, str) and key in listed for key in required)
+    return bool(listed) and all(isinstance(key, str) and key in listed for key in required)

@@ -1,0 +1,1 @@
+"""What a chat template can take, and conversations arranged so that it takes them whole."""

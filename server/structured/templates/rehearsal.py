@@ -1,0 +1,53 @@
+"""Finds out whether a template writes all of a conversation, by rendering it with a tag in place of each text."""
+
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+
+from trueodds.server.encoding import Json
+from trueodds.server.text.prompts import Conversation
+
+# Digits pass unchanged through whatever a template does to a string.
+_MARK = str(10**19 + secrets.randbelow(10**19))
+_TAG = re.compile(rf"{_MARK}([0-9]{{8}})")
+
+
+class Rehearsal:
+    def __init__(self, chat: Conversation) -> None:
+        self._places: list[str] = []  # What each tag stands for.
+        self._turns: list[int | None] = []  # Its turn, where templates have no reason to move it.
+        self._names = [tool["function"]["name"] for tool in chat.tools or ()]
+        messages, turn = [], 0
+        for index, message in enumerate(chat.messages):
+            # Results share a turn, since templates sort them by their calls.
+            turn += not (message["role"] == "tool" and index and chat.messages[index - 1]["role"] == "tool")
+            messages.append(self._tagged(message, f"messages[{index}]", None if message["role"] == "system" else turn))
+        self.chat = replace(chat, messages=messages)
+
+    def fault(self, render: Callable[[Conversation], str]) -> str | None:
+        """What the template leaves out or moves, if anything."""
+        prompt = render(self.chat)
+        written = dict.fromkeys(int(number) for number in _TAG.findall(prompt))
+        if missing := [place for number, place in enumerate(self._places) if number not in written]:
+            return f"leaves out {missing[0]}"
+        if unnamed := [name for name in self._names if name not in prompt]:
+            return f"leaves out the tool {unnamed[0]}"
+        turns = [turn for number in written if (turn := self._turns[number]) is not None]
+        return None if turns == sorted(turns) else "changes the order of the messages"
+
+    def _tagged(self, message: Json, place: str, turn: int | None) -> Json:
+        def tag(place: str, turn: int | None) -> str:
+            self._places.append(place)
+            self._turns.append(turn)
+            return f"{_MARK}{len(self._places) - 1:08}"
+
+        def tagged_call(index: int, call: Json) -> Json:
+            text = tag(f"{place}.tool_calls[{index}]", None)
+            arguments = {"key": text} if isinstance(call["function"]["arguments"], dict) else text
+            return {**call, "function": {**call["function"], "arguments": arguments}}
+
+        tagged = {**message, "content": message["content"] and tag(place, turn)}
+        if "tool_calls" in message:
+            tagged["tool_calls"] = [tagged_call(*each) for each in enumerate(message["tool_calls"])]
+        return tagged

@@ -1,0 +1,212 @@
+"""The grammar of a call's arguments where they are not plain JSON. Keys may come in any order.
+
+Numbers go to llguidance's JSON compiler. So does any schema that is beyond this one, since every notation reads JSON.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from trueodds.server.encoding import Json
+from trueodds.server.structured.formats import GAP, JSON, CallFormat, Fields
+from trueodds.server.structured.lark import SPACE, Lark, either, lark_string
+from trueodds.server.structured.parts import Refused, json_part
+from trueodds.server.structured.schemas.alternatives import Alternatives, Tangled, member
+from trueodds.server.structured.schemas.pointers import within
+from trueodds.server.structured.schemas.strings import string_conditions
+from trueodds.server.structured.schemas.unquoted import ParameterTypes, ValueType
+from trueodds.server.structured.values import GOES_ON, LITERALS, NUMBER
+
+# From a key, or None for those that are not listed, and the key's terminal and schema, to the member's expression.
+_Member = Callable[[str | None, str, Any], str | None]
+
+_TRACKED_KEYS = 64  # The bits of a Lark rule's parameter. An optional key past these may come twice.
+_BEYOND = {"patternProperties", "minProperties", "maxProperties", "prefixItems"}
+_INDENT = r"/[ \n]{1,8}/?"
+_BARE_WORD = r"""[^\s,:(){}\[\]<"']+"""
+_BARE_KEY = f"{_BARE_WORD}( {_BARE_WORD})*"
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = (
+    rf"\\([^uxU]|x{_HEX}{{2}}|U000[1-9a-fA-F]{_HEX}{{4}}|u([0-9a-ce-fA-CE-F]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
+# How a value of each type begins, where it could be taken for a string without quotes.
+_WHOLE = r"([\n<](?s:.*))?"
+_LOOKS = {
+    "null": f"/(null|None){_WHOLE}/",
+    "boolean": f"/([tT]rue|[fF]alse){_WHOLE}/",
+    "integer": f"/{NUMBER}{_WHOLE}/",
+    "number": f"/{NUMBER}{_WHOLE}/",
+    "array": r"/\[(?s:.*)/",
+    "object": r"/\{(?s:.*)/",
+}
+
+
+class ValueGrammar:
+    """For one tool. Its methods return Lark expressions, or None where no value fits."""
+
+    def __init__(self, lark: Lark, call_format: CallFormat, parameters: Json, types: ParameterTypes) -> None:
+        self._lark, self._root, self._types = lark, parameters, types
+        self._fields, self._notation = call_format.fields, call_format.notation or JSON
+        self._alternatives = Alternatives(parameters)
+        self._rules: dict[str, str | None] = {}
+
+    def arguments(self) -> str:
+        """Raises Refused."""
+        try:
+            found = self._value(self._root) if self._fields is None else self._each_field(self._fields)
+        except Tangled:
+            raise Refused("this model's format for calls cannot spell how the schema combines others") from None
+        if found is None:
+            raise Refused("no arguments fit it")
+        return found
+
+    def _each_field(self, fields: Fields) -> str | None:
+        options = []
+        for plain in (plain for plain in self._alternatives.of(self._root) if plain["type"] == "object"):
+            for keyword in plain.keys() & {*_BEYOND, "enum"}:
+                raise Refused(f"this model's format for calls cannot enforce {keyword} on the arguments themselves")
+            for key in (*plain.get("properties", ()), *plain.get("required", ())):
+                if not re.fullmatch(f"{fields.key_character}+", key):
+                    raise Refused(f"this model's format for calls cannot spell the key {key!r}")
+            separator = self._lark.markup(fields.separator + GAP)
+            options.append(self._members(plain, f"/{fields.key_character}+/", separator, self._field))
+        return _any(options)
+
+    def _field(self, key: str | None, name: str, schema: Any) -> str | None:
+        lark, fields = self._lark, self._fields
+        assert fields is not None
+        if not fields.end:
+            value = self._value(schema)
+            return value and f"{lark.markup(fields.key, hole=name)} {value}"
+        padding, free = fields.padding and lark_string(fields.padding), lark.text_without([fields.end])
+        plains = self._alternatives.of(schema)
+        texts = [self._unquoted(key, plain, free) for plain in plains if plain["type"] == "string"]
+        if schema in (True, {}) and not fields.typed_key:  # Whatever the parser makes of the text fits.
+            texts, plains = [free], []
+        others = _any([self._plain(plain) for plain in plains if plain["type"] != "string"])
+        options = []
+        if text := _any(texts):
+            ended = lark.markup(fields.end, before=f"{text} {padding}")
+            options.append(f"{lark.markup(fields.key, hole=name, after=padding)} {ended}")
+        if others:
+            begun = lark.markup(fields.typed_key or fields.key, hole=name, after=padding)
+            options.append(f"{begun} {others} {lark.markup(fields.end, before=padding)}")
+        return _any(options)
+
+    def _unquoted(self, key: str | None, plain: Json, free: str) -> str:
+        """A string that the parser will not take for another value."""
+        read_as = self._types.get(key) or self._types.get(None, ValueType())
+        typed = "enum" in plain or (self._fields and self._fields.typed_key)
+        return self._text(plain, free, *(() if typed else (f"~{_LOOKS[it]}" for it in _LOOKS if it in read_as.types)))
+
+    def _text(self, plain: Json, *conditions: str) -> str:
+        words = [either(*map(lark_string, plain["enum"]))] if "enum" in plain else []
+        return self._lark.terminal(" & ".join([*words, *conditions, *string_conditions(plain)]))
+
+    def _value(self, schema: Any) -> str | None:
+        if (known := json.dumps(schema)) not in self._rules:
+            name = self._rules[known] = self._lark.new_name()
+            try:
+                found = _any([self._plain(plain) for plain in self._alternatives.of(schema)])
+            except Tangled:
+                found = self._json(schema)
+            self._lark.define(name, found or self._lark.terminal('"a" & "b"'))  # A rule inside it may refer to it.
+            self._rules[known] = found and name
+        return self._rules[known]
+
+    def _plain(self, plain: Json) -> str | None:
+        kind = plain["type"]
+        if kind in ("null", "boolean"):
+            values = [json.dumps(it) for it in plain.get("enum", [None] if kind == "null" else [True, False])]
+            spellings = LITERALS.items() if self._notation != JSON else zip(values, values, strict=True)
+            return self._lark.terminal(either(*(lark_string(word) for word, it in spellings if it in values)))
+        if kind == "string":
+            return self._string(plain)
+        if kind in ("number", "integer") or plain.keys() & {*_BEYOND, "enum"} or isinstance(plain.get("items"), list):
+            return self._json(plain)
+        return self._array(plain) if kind == "array" else self._object(plain)
+
+    def _string(self, plain: Json) -> str:
+        lark, fence = self._lark, self._notation.fence
+        if fence:
+            return f"{lark.markup(fence)} {lark.markup(fence, before=self._text(plain, lark.text_without([fence])))}"
+        if not self._notation.python:
+            return self._json(plain)
+        if plain.keys() == {"type"}:
+            return lark.terminal(" | ".join(rf"/{it}([^{it}\\]|{_ESCAPE}|{it}{GOES_ON})*{it}/" for it in "'\""))
+        unescaped = self._text(plain, r"/[^'\\]*/")
+        return either(lark.terminal(f'"\'" {unescaped} "\'"'), self._json(plain))
+
+    def _array(self, plain: Json) -> str | None:
+        least, most = int(plain.get("minItems", 0)), plain.get("maxItems")
+        if most is not None and least > most:
+            return None
+        if most == 0 or (item := self._value(plain.get("items", True))) is None:
+            return None if least else '"[" "]"'
+        more = f'("," {_INDENT} {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
+        items = f"({item} {'' if most == 1 else more} {_INDENT})"
+        return f'"[" {_INDENT} {items}{"" if least else "?"} "]"'
+
+    def _object(self, plain: Json) -> str | None:
+        def entry(key: str | None, name: str, schema: Any) -> str | None:
+            value = self._value(schema)
+            return value and f'{self._key(key, name)} ":" {SPACE} {value}'
+
+        others = _BARE_KEY if self._notation.fence else r"""[^"'\\\x00-\x1f]*"""
+        members = self._members(plain, f"/{others}/", f'"," {_INDENT}', entry)
+        return members and f'"{{" {_INDENT} {members} {_INDENT} "}}"'
+
+    def _key(self, key: str | None, name: str) -> str:
+        if self._notation.fence:
+            return name if key is None or re.fullmatch(_BARE_KEY, key) else self._string(_constant(key))
+        if key is not None:
+            spellings = [json.dumps(key, ensure_ascii=False), *([repr(key)] if self._notation.python else [])]
+            return self._lark.terminal(either(*map(lark_string, spellings)))
+        quotes = map(lark_string, "'\"" if self._notation.python else '"')
+        return self._lark.terminal(" | ".join(f"{quote} {name} {quote}" for quote in quotes))
+
+    def _members(self, plain: Json, other_keys: str, separator: str, entry: _Member) -> str | None:
+        """A rule whose parameter has a bit for each key that has come."""
+        lark, required = self._lark, dict.fromkeys(plain.get("required", ()))
+        if len(required) > _TRACKED_KEYS:
+            raise Refused(f"this model's format for calls cannot require more than {_TRACKED_KEYS} keys")
+        keys = list(required | plain.get("properties", {}))
+        others = lark.terminal(f"{other_keys} & ~{either(*map(lark_string, keys))}" if keys else other_keys)
+        entries = [entry(key, lark_string(key), member(plain, key)) for key in keys]
+        if None in entries[: len(required)]:
+            return None
+        entries.append(entry(None, others, member(plain, None)))
+        first, rest = lark.new_name(), lark.new_name()
+        tracked = {bit: lark.rule(it) for bit, it in enumerate(entries[: min(len(keys), _TRACKED_KEYS)]) if it}
+        loose = _any(entries[min(len(keys), _TRACKED_KEYS) :])
+        loose = loose and lark.rule(loose)
+        then = f"({separator} {loose})*" if loose else ""
+        starts = [f"{it} {then} {rest}::{1 << bit:#x}" for bit, it in tracked.items()]
+        starts += [f"{loose} {then} {rest}::0x0" if tracked else f"{loose} {then}"] if loose else []
+        lark.define(first, *starts, *([] if required else ['""']))
+        if tracked:
+            tail = lark.rule(then) if loose else ""
+            lark.define(
+                f"{rest}::_",
+                *(
+                    f"{lark.rule(f'{separator} {it}')} {tail} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                    for bit, it in tracked.items()
+                ),
+                f'"" %if is_ones([0:{len(required)}])' if required else '""',
+            )
+        return first
+
+    def _json(self, schema: Json) -> str:
+        whole = within(self._root, schema) if '"$ref"' in json.dumps(schema) else schema
+        return self._lark.part(json_part(whole, tight=True))
+
+
+def _constant(text: str) -> Json:
+    return {"type": "string", "enum": [text]}
+
+
+def _any(options: list[str | None] | list[str]) -> str | None:
+    found = [option for option in options if option]
+    return either(*found) if found else None
