@@ -38,7 +38,6 @@ class ArgumentsReader:
             lead = ", "
         closing = self._format.tail or self._format.end
         if not (yield from cursor.sees(GAP + closing)) and (cursor.cut or (yield from self._goes_on())):
-            cursor.at = len(cursor.text) if cursor.starved else cursor.at
             return False
         self._write("}")
         return True
@@ -75,7 +74,6 @@ class ArgumentsReader:
                 return True
             if not text_fits and cursor.starved and cursor.cut:
                 self._write(value)
-                cursor.at = len(cursor.text)
                 return False
             cursor.at = start
         return (yield from self._values.text(*ends))

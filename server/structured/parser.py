@@ -175,6 +175,8 @@ class ReplyParser:
         else:
             reader = ArgumentsReader(cursor, call_format, self._shape.tools.get(name, {}), self._write_arguments)
             self._arguments_closed = yield from reader.read()
+            if not self._arguments_closed and cursor.starved:  # What is left is the start of some markup.
+                cursor.at = len(cursor.text)
         if call_format.tail:
             yield from self._close(call_format.tail)
         return True

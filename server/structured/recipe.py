@@ -41,7 +41,7 @@ class Recipe:
             return self._build(search=True)
 
     def _build(self, *, search: bool) -> Built:
-        """With `search`, each schema is tried alone, and so is each of its keywords, to find what is at fault."""
+        """With `search`, each tool's grammar and each keyword of the answer is tried alone, to find the fault."""
         answer = self.answer and _answer_part(self.answer, search)
         schemas, relaxed = {}, []
         for function in self.functions:
@@ -58,9 +58,16 @@ class Recipe:
 
     def _parameters(self, function: Function, search: bool) -> tuple[Json, list[Gap]]:
         try:
-            schema, gaps = _enforceable(_arguments_schema(function), search)
-            alone = {function.name: schema}
-            if search and (objection := objection_to(*reply_grammar(self.shape, None, alone, False, self.added_ids))):
+            # Always alone too: among others, a tool that no call fits would just be left out.
+            for searching in (False, True):
+                schema, gaps = _enforceable(_arguments_schema(function), searching)
+                if not (objection := objection_to(json_part(schema))):
+                    break
+            if search and not objection:
+                objection = objection_to(
+                    *reply_grammar(self.shape, None, {function.name: schema}, False, self.added_ids)
+                )
+            if objection:
                 raise Refused(objection)
         except Refused as refusal:
             return _ANY_OBJECT, [Gap("#", str(refusal))]

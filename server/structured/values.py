@@ -67,7 +67,6 @@ class ValueReader:
         word = (yield from cursor.run(_WORD)).rstrip()
         after = yield from cursor.peek()
         if not word or (not after and cursor.cut):
-            cursor.at = cursor.at if word else start
             return False
         cursor.at = start + len(word)
         is_string = word not in LITERALS and not re.fullmatch(NUMBER, word)

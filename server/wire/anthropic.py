@@ -20,7 +20,7 @@ from trueodds.server.wire.structured import FunctionName, OptionalStructure
 _EXAMPLE: JsonDict = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 16}
 _AS_IN_CHAT = {*SamplingFields.model_fields, "chat_template_kwargs", "structured_outputs", "max_tokens"}
 # Chat's fields, and what they are called here.
-RENAMED = {"stop": "stop_sequences", "response_format": "output_config.format"}
+RENAMED = {"response_format": "output_config.format"}
 _SEAL = "trueodds:"
 
 

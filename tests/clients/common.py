@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+GRANITE = "ibm-granite/granite-4.0-350m"
 City = Literal["Paris", "Rome"]
 QUESTION = "What is the weather in Paris?"
 REPORT = "It is snowing."
@@ -20,3 +21,10 @@ class Forecast(BaseModel):
 
     place: Place
     degrees: int = Field(ge=-40, le=50)
+
+
+WEATHER = {
+    "name": "get_weather",
+    "description": "Reports the current weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.clients.common import QUESTION, REPORT, Forecast, Place
+from tests.clients.common import GRANITE, QUESTION, REPORT, WEATHER, Forecast, Place
 from tests.server.asking import MODEL
 
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -52,3 +52,14 @@ def test_a_streamed_responses_call_is_valid_input_replayed_or_stored(sdk):
     stored = sdk.responses.create(input=[result], previous_response_id=first.id, max_output_tokens=8, **GREEDY)
     replayed = sdk.responses.create(input=[*MESSAGES, call, result], max_output_tokens=8, **GREEDY)
     assert stored.output_text == replayed.output_text != ""
+
+
+def test_granite_calls_a_tool_and_reads_its_result(granite, sdk):
+    create = sdk.with_options(base_url=f"{granite.url}/v1").chat.completions.create
+    request = {"model": GRANITE, "tools": [{"type": "function", "function": WEATHER}], "tool_choice": "auto"}
+    first = create(messages=MESSAGES, temperature=0, **request).choices[0]
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, call.function.arguments) == ("tool_calls", '{"city": "Paris"}')
+    messages = [*MESSAGES, first.message, {"role": "tool", "tool_call_id": call.id, "content": REPORT}]
+    assert "snow" in create(messages=messages, temperature=0, **request).choices[0].message.content
+    assert "hermes format (the model's own)" in granite.log

@@ -1,12 +1,10 @@
 """Keywords that llguidance lacks, said in those that it has. Each rule changes one schema in place, or leaves it."""
 
-from decimal import Decimal
-from math import gcd
 from typing import Any
 
 from trueodds.server.encoding import Json
-from trueodds.server.structured.parts import json_part, objection_to
 from trueodds.server.structured.schemas.alternatives import KEYWORDS
+from trueodds.server.structured.schemas.multiples import bound_multiples, decimal_multiples
 from trueodds.server.structured.schemas.pointers import at, place_of
 from trueodds.server.structured.schemas.strings import FORMATS
 
@@ -22,7 +20,6 @@ ASSERTIONS = {
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", *KEYWORDS["array"], *KEYWORDS["object"]}
 _STANDARD_FORMATS = {*FORMATS, "idn-email", "idn-hostname", "uri-reference", "iri", "iri-reference", "uri-template"}
 _STANDARD_FORMATS |= {"json-pointer", "relative-json-pointer", "regex"}
-_LARGEST_MULTIPLE = 10**15
 
 
 def rewrite(node: Json, root: Json) -> None:
@@ -35,7 +32,9 @@ def rewrite(node: Json, root: Json) -> None:
         if isinstance(node.get(key), dict):
             _replace(node, key, *(_dependency(*each) for each in node[key].items()))
     if type(node.get("multipleOf")) in (int, float) and node["multipleOf"] > 0:
-        _rewrite_multiple(node)
+        bound_multiples(node)
+        if (steps := decimal_multiples(node["multipleOf"])) is not None:
+            _replace(node, "multipleOf", steps)
 
 
 def negated(schema: Any) -> Any:
@@ -102,34 +101,3 @@ def _dependency(key: str, needs: Any) -> Json:
         "allOf": [{"required": needs} if isinstance(needs, list) else needs],
     }
     return {"anyOf": [{"properties": {key: False}}, present]}
-
-
-def _rewrite_multiple(node: Json) -> None:
-    # A number must go on until it is a multiple, so only a bound can end it.
-    for side, bound in (("Minimum", -_LARGEST_MULTIPLE), ("Maximum", _LARGEST_MULTIPLE)):
-        if side.lower() not in node and f"exclusive{side}" not in node:
-            node[side.lower()] = bound
-    step = Decimal(repr(node["multipleOf"])).normalize()
-    places = -int(step.as_tuple().exponent)
-    if places <= 0:
-        return
-    # llguidance wants all of a step's decimals written, as in 0.70. So each shorter length gets its own step.
-    count, options = int(step.scaleb(places)), []
-    for fewer in range(places + 1):
-        options.append(_multiple(count // gcd(count, 10**fewer), places - fewer))
-    if options[0] is not None:
-        _replace(node, "multipleOf", {"anyOf": [option for option in options if option is not None]})
-
-
-def _multiple(count: int, places: int) -> Json | None:
-    """Multiples of `count` / 10 ** `places`.
-
-    llguidance finds a step's digits by multiplying floats, which fails for 0.07. It does find the least common multiple
-    of two steps, and that of 0.01 and 0.035 is 0.07 too.
-    """
-    unit = Decimal(1).scaleb(-places)
-    for divisor in (1, 2, 5, 4, 25, 8, 10, 20, 50, 125, 16, 40, 100, 625):
-        schema = {"allOf": [{"multipleOf": float(unit)}, {"multipleOf": float(unit * count / divisor)}]}
-        if gcd(count, divisor) == 1 and objection_to(json_part(schema)) is None:
-            return schema
-    return None

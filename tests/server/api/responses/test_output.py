@@ -21,6 +21,7 @@ LETTERS = {"created": "C", "in_progress": "P", "completed": "Z", "incomplete": "
 LETTERS |= {"output_item.added": "<", "output_item.done": ">", "content_part.added": "(", "content_part.done": ")"}
 LETTERS |= {"output_text.delta": "t", "output_text.done": "T", "reasoning_text.delta": "r", "reasoning_text.done": "R"}
 LETTERS |= {"function_call_arguments.delta": "a", "function_call_arguments.done": "A"}
+LETTERS |= {"custom_tool_call_input.delta": "a", "custom_tool_call_input.done": "A"}
 
 
 def events(http, **body):
@@ -33,7 +34,7 @@ def events(http, **body):
 
 
 def without_ids(value):
-    return json.loads(re.sub(r'"(resp|msg|rs|fc|call)_[0-9a-f]{24,}', '"', json.dumps(value)))
+    return json.loads(re.sub(r'"(resp|msg|rs|fc|ctc|call)_[0-9a-f]{24,}', '"', json.dumps(value)))
 
 
 def respond(http, **body):
@@ -52,7 +53,7 @@ def respond(http, **body):
         assert done["item"] == item and {added["item"]["id"], *(event["item_id"] for event in inner)} == {item["id"]}
         assert added["item"].get("call_id") == item.get("call_id")
         deltas = [event for event in inner if "delta" in event]
-        content = item["content"][0] if "content" in item else {"text": item["arguments"]}
+        content = item["content"][0] if "content" in item else {"text": item.get("arguments", item.get("input"))}
         assert "".join(event["delta"] for event in deltas) == content["text"]
         assert [entry for event in deltas for entry in event.get("logprobs", ())] == content.get("logprobs", [])
     return whole

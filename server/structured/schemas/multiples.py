@@ -1,0 +1,46 @@
+"""`multipleOf`, in the forms that llguidance gets right.
+
+It finds a step's digits by multiplying a float by ten until it is whole, which fails for 0.07. But it does take the
+least common multiple of several steps, and a neighbouring float may round to the right digits.
+"""
+
+from decimal import Decimal
+from math import gcd, isqrt, ulp
+
+from trueodds.server.encoding import Json
+from trueodds.server.structured.parts import json_part, objection_to
+
+_LARGEST_MULTIPLE = 10**15
+_MAX_COUNT = 2**32  # llguidance's own limit on a step's digits.
+
+
+def bound_multiples(node: Json) -> None:
+    """A number must go on until it is a multiple, so only a bound can end it."""
+    for side, bound in (("Minimum", -_LARGEST_MULTIPLE), ("Maximum", _LARGEST_MULTIPLE)):
+        if side.lower() not in node and f"exclusive{side}" not in node:
+            node[side.lower()] = bound
+
+
+def decimal_multiples(step: float) -> Json | None:
+    """The schema of its multiples. None if `step` is whole, or cannot be said."""
+    digits = Decimal(repr(step)).normalize()
+    places = -int(digits.as_tuple().exponent)
+    if places <= 0 or (count := int(digits.scaleb(places))) >= _MAX_COUNT:
+        return None
+    # llguidance wants all of a step's decimals written, as in 0.70. So each shorter length gets its own step.
+    finest, *shorter = (_multiples(count // gcd(count, 10**fewer), places - fewer) for fewer in range(places + 1))
+    return finest and {"anyOf": [finest, *filter(None, shorter)]}
+
+
+def _multiples(count: int, places: int) -> Json | None:
+    """Of `count` / 10 ** `places`. 0.57 is the least common multiple of 0.03 and 0.19, and 0.23 of 0.01 and 0.046."""
+    unit = Decimal(1).scaleb(-places)
+    for divisor in (each for each in (1, 5, 2, 25) if gcd(count, each) == 1):
+        step = float(unit * count / divisor)
+        for near in (step + units * ulp(step) for units in (0, 1, -1, 2, -2)):
+            schema = {"allOf": [{"multipleOf": float(unit)}, {"multipleOf": near}]}
+            if objection_to(json_part(schema)) is None:
+                return schema
+    factor = next((it for it in range(2, isqrt(count) + 1) if count % it == 0 and gcd(it, count // it) == 1), None)
+    parts = [_multiples(factor, places), _multiples(count // factor, places)] if factor else [None]
+    return None if None in parts else {"allOf": parts}
