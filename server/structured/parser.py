@@ -150,15 +150,16 @@ class ReplyParser:
             return True
         cursor.at = start
         if found:
-            yield from self._close(call_format.end)
+            # Small models sometimes close a brace too many.
+            yield from self._close(call_format.end, *(["}" + GAP + call_format.end] if call_format.end else []))
             yield from cursor.skip_space()
         return found
 
-    def _close(self, markup: str) -> Reading[None]:
+    def _close(self, *forms: str) -> Reading[None]:
         cursor = self._cursor
         cursor.starved = False
-        if not (yield from cursor.take_spaced(markup)) and cursor.starved:  # What is left is the start of it.
-            cursor.at = len(cursor.text)
+        if (yield from cursor.markup(*(GAP + form for form in forms))) is None and cursor.starved:
+            cursor.at = len(cursor.text)  # What is left is the start of one.
 
     def _call(self, call_format: CallFormat, marked: bool = True) -> Reading[bool]:
         """Returns whether it got as far as a name. From there on, whatever follows is that call's."""

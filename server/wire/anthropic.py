@@ -64,21 +64,34 @@ class ToolUseBlock(_Block):
     input: Json
 
 
+class ToolReference(_Block):
+    type: Literal["tool_reference"]
+    tool_name: str
+    """A tool with `defer_loading`, which the model is shown from now on."""
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 class ToolResultBlock(_Block):
     unsupported: ClassVar = {"status": ("completed",), "toolset_name": ()}
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = ""
+    content: Annotated[
+        Items[Annotated[TextBlock | ToolReference, Field(discriminator="type")]], BeforeValidator(_as_blocks)
+    ] = Field(default_factory=list)
     is_error: bool = False
     """The model reads "Error: " before the content."""
 
     def for_chat(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * self.is_error + self.content}
-
-
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+        text = "Error: " * self.is_error + "\n".join(block.text for block in self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
 class UserMessage(WireModel):
@@ -122,7 +135,7 @@ def _not_anthropics_own(tool: object) -> object:
 
 
 class ClientTool(FunctionName):
-    unsupported: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
+    unsupported: ClassVar = {"allowed_callers": (["direct"],)}
     ignored = _Block.ignored | {"type", "eager_input_streaming"}
 
     description: str | None = None
@@ -131,6 +144,8 @@ class ClientTool(FunctionName):
     """Shown to the model, after the description."""
     strict: bool | None = None
     """Enforce `input_schema` even where `tool_choice` leaves the call to the model."""
+    defer_loading: bool = False
+    """Leave it out of the prompt until a `tool_reference` or `tool_choice` names it."""
 
     def for_chat(self) -> Json:
         examples = (f"An example of its input: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
@@ -214,7 +229,7 @@ class CountTokensRequest(SamplingFields):
         translated = {
             "messages": messages,
             "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
-            "tools": [tool.for_chat() for tool in self.tools],
+            "tools": [tool.for_chat() for tool in self._loaded_tools()],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": None if serial is None else not serial,
             "response_format": output.format
@@ -229,6 +244,12 @@ class CountTokensRequest(SamplingFields):
         return validate(
             ChatRequest, {name: getattr(self, name) for name in _AS_IN_CHAT & self.model_fields_set} | translated
         )
+
+    def _loaded_tools(self) -> list[ClientTool]:
+        results = (it for message in self.messages for it in message.content if isinstance(it, ToolResultBlock))
+        named = {it.tool_name for result in results for it in result.content if isinstance(it, ToolReference)}
+        named |= {self.tool_choice.name} if isinstance(self.tool_choice, OneTool) else set()
+        return [tool for tool in self.tools if not tool.defer_loading or tool.name in named]
 
 
 class MessagesRequest(CountTokensRequest):

@@ -24,6 +24,7 @@ KEYWORDS: dict[str, dict[str, Any]] = {
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _MEMBERS = {"properties", "additionalProperties", "patternProperties"}
 _ELEMENTS = {"items", "prefixItems", "additionalItems"}
+_CUMULATIVE = {"pattern", "format", "multipleOf"}
 _MAX_DEPTH, _STEPS = 32, 200_000
 
 
@@ -49,7 +50,10 @@ class Alternatives:
         self._steps = steps
 
     def of(self, schema: Any, depth: int = 0) -> list[Json]:
-        """Each has a `type`, that type's KEYWORDS and maybe an `enum`. Raises Tangled."""
+        """Each has a `type`, that type's KEYWORDS and maybe an `enum`. Raises Tangled.
+
+        Where a keyword has several values that cannot be made one, the further ones are under `allOf`.
+        """
         if schema is False:
             return []
         if schema is True:
@@ -78,9 +82,15 @@ class Alternatives:
         if len(types) > 1 and types != {"integer", "number"}:
             return None
         both = one | other | {"type": min(types)}
-        for key in one.keys() & other.keys() - _MEMBERS - {"type"}:
+        if "allOf" in both:
+            both["allOf"] = one.get("allOf", []) + other.get("allOf", [])
+            self.spend(len(both["allOf"]))
+        for key in [key for key in one if key in other and key not in {*_MEMBERS, "type", "allOf"}]:
             self.spend(len(one[key]) * len(other[key]) if key == "enum" else 1)
-            both[key] = _stricter(key, one[key], other[key])
+            if key in _CUMULATIVE and one[key] != other[key]:
+                both["allOf"] = [*both.get("allOf", ()), {key: one[key]}]
+            else:
+                both[key] = _stricter(key, one[key], other[key])
         for family, dependent in ((_MEMBERS, "patternProperties"), (_ELEMENTS, "prefixItems")):
             if dependent in both and one.keys() & family and other.keys() & family:
                 raise Tangled

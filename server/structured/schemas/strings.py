@@ -50,7 +50,7 @@ def lark_regex(regex: str) -> str:
 
 def string_conditions(plain: Json) -> list[str]:
     """Terminals that the string's text must all match, its `enum` aside."""
-    conditions = []
+    conditions = [each for further in plain.get("allOf", ()) for each in string_conditions(further)]
     if plain.keys() & {"minLength", "maxLength"}:
         most = int(plain["maxLength"]) if "maxLength" in plain else ""
         conditions.append(f"/(?s:.{{{int(plain.get('minLength', 0))},{most}}})/")

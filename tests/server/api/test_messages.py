@@ -99,6 +99,21 @@ def test_a_demanded_call_is_made(tiny, tool_choice):
     assert call["name"] == "dial" and call["input"]["level"] in (1, 2, 3)
 
 
+def test_a_deferred_tool_is_shown_once_a_result_refers_to_it(tiny):
+    def length(tools, found):
+        search = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]}
+        result = {
+            "type": "tool_result",
+            "tool_use_id": "a",
+            "content": [{"type": "tool_reference", "tool_name": found}],
+        }
+        messages = [*HI, search, {"role": "user", "content": [result]}]
+        return send(tiny, "/count_tokens", messages=messages, tools=tools).json()["input_tokens"]
+
+    deferred = [TOOLS[0] | {"defer_loading": True}]
+    assert length(deferred, "ring") == length([], "ring") < length(deferred, "dial") == length(TOOLS, "dial")
+
+
 def test_arguments_that_are_no_object_cannot_be_drawn(tiny):
     assert send(tiny, tools=TOOLS, **says(CALLS[HERMES] % "one")).status_code == 400
     *_, last = events(tiny, tools=TOOLS, **says(CALLS[HERMES] % "one"))

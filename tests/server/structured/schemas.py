@@ -31,5 +31,7 @@ SCHEMAS = {
     "text or number": {"anyOf": [_TEXT, _SMALL, {"type": "array", "items": _SMALL, "maxItems": 1}]},
     "look-alikes": {"enum": ["1", 2, "null", True, "[]", ""]},
     "search": {"type": "string", "pattern": "^a|b$", "maxLength": 3},
+    "two patterns": _TEXT | {"allOf": [{"pattern": "^a.{1,3}$"}, {"pattern": "^[a-c]+c$"}]},
+    "quarters": {"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 9},
     "annotated": record(a={"type": "boolean", "title": "A", "description": "B", "default": True, "examples": [False]}),
 }

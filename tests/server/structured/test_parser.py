@@ -97,6 +97,7 @@ def test_arguments_stream_as_they_arrive(call_format):
         (HERMES, r'<tool_call>{"name": "dial", "arguments": "{\"a\": 1}"}</tool_call>', "", [("dial", '{"a": 1}')]),
         (HERMES, '<tool_call>{"name": "dial", "arguments": {"a": 1\n</tool_call>', "", [("dial", '{"a": 1\n')]),
         (HERMES, r'<tool_call>{"name": "\ud83e", "arguments": {}}', "", [("\ufffd", "{}")]),
+        (HERMES, '<tool_call>{"name": "dial", "arguments": {}}}\n</tool_call>', "", [("dial", "{}")]),
         (HERMES, "Write <tool_call> and then JSON.", "Write <tool_call> and then JSON.", []),
         (HERMES, "It ends in <tool", "It ends in <tool", []),
         (HERMES, "Spaces stay \n", "Spaces stay \n", []),
