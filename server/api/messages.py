@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from trueodds.engine.offload import offload
 from trueodds.server.api.shared.jobs import chat_job, count_tokens, renaming
@@ -105,7 +105,8 @@ class _Message:
         text, done = "".join(self._texts), dict(block)
         if block["type"] == "tool_use":
             with suppress(ValueError):  # A limit may have cut the arguments anywhere.
-                done["input"] = from_json(text, allow_partial=True)
+                value = from_json(text, allow_partial=True)
+                done["input"] = from_json(to_json(value, inf_nan_mode="strings"))  # No float holds 1e999.
         elif block["type"] == "thinking" and self._hides_thoughts:
             done["signature"] = sealed(text)
             yield self._event("delta", delta={"type": "signature_delta", "signature": done["signature"]})

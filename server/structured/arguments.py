@@ -12,6 +12,7 @@ from trueodds.server.structured.values import ValueReader, Write, escaped
 _STRING = ValueType(frozenset({"string"}))
 _NO_STRING = ValueType(ValueType().types - {"string"})
 _BEGINS_NO_STRING = frozenset("{[-0123456789tfnTFN")
+_MAX_OVERSHOOTS = 8  # Each quote that never closes has the rest of the reply read again.
 
 
 class ArgumentsReader:
@@ -64,7 +65,8 @@ class ArgumentsReader:
         cursor, ends = self._cursor, (fields.padding + fields.end, fields.end)
         yield from cursor.take(fields.padding)
         start, text_fits = cursor.at, "string" in expected.types
-        if not text_fits or (expected.types != _STRING.types and (yield from cursor.peek()) in _BEGINS_NO_STRING):
+        other = not text_fits or (expected.types != _STRING.types and (yield from cursor.peek()) in _BEGINS_NO_STRING)
+        if other and cursor.overshoots < _MAX_OVERSHOOTS:
             written: list[str] = []
             closed = yield from ValueReader(cursor, self._notation, written.append, bare_strings=False).read()
             text, value = cursor.text[start : cursor.at], "".join(written)
@@ -75,7 +77,7 @@ class ArgumentsReader:
             if not text_fits and cursor.starved and cursor.cut:
                 self._write(value)
                 return False
-            cursor.at = start
+            cursor.at, cursor.overshoots = start, cursor.overshoots + (fields.end in text)
         return (yield from self._values.text(*ends))
 
     def _end(self, ends: tuple[str, str], *, exactly: bool) -> Reading[bool]:

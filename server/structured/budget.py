@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueodds.sampling.params import Grammar, GrammarMatcher
-from trueodds.server.structured.parser import ReplyParser
+from trueodds.server.structured.follower import Follower, Spelling
 from trueodds.server.structured.shape import ReplyShape
-from trueodds.server.text.decoder import Decoder
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
@@ -20,8 +19,7 @@ class ThinkingBudget:
     tokens: int  # Between the thought's markers.
     shape: ReplyShape
     closer_ids: Sequence[int]
-    bytes_of: Sequence[bytes]
-    unseen_ids: frozenset[int]  # Special tokens that are not in the text which the parser reads.
+    spelling: Spelling
 
     def start(self) -> GrammarMatcher:
         return _Matcher(self)
@@ -31,7 +29,7 @@ class _Matcher:
     def __init__(self, budget: ThinkingBudget) -> None:
         self._budget = budget
         self._inner = None if budget.grammar is None else budget.grammar.start()
-        self._parser, self._decoder = ReplyParser(budget.shape), Decoder()
+        self._reply = Follower(budget.shape)
         self._left = budget.tokens
         self._closed = 0  # How many of the closer's tokens have been written.
 
@@ -51,12 +49,13 @@ class _Matcher:
         if self._inner is not None:
             self._inner.accept(token_id)
         closing = token_id == self._forced()
-        self._left -= self._parser.in_thought
-        if token_id not in budget.unseen_ids:
-            self._parser.feed(self._decoder.add(budget.bytes_of[token_id])[1])
-        self._closed = (self._closed + 1) % len(budget.closer_ids) if closing and self._parser.in_thought else 0
+        self._left -= self._reply.parser.in_thought
+        self._reply.read(budget.spelling.of(token_id))
+        self._closed = (self._closed + 1) % len(budget.closer_ids) if closing and self._reply.parser.in_thought else 0
 
     def _forced(self) -> int | None:
         """A character that has been begun may be finished first."""
-        spare = _LONGEST_CHARACTER - 1 if self._decoder.pending else 0
-        return self._budget.closer_ids[self._closed] if self._parser.in_thought and self._left + spare <= 0 else None
+        spare = _LONGEST_CHARACTER - 1 if self._reply.decoder.pending else 0
+        return (
+            self._budget.closer_ids[self._closed] if self._reply.parser.in_thought and self._left + spare <= 0 else None
+        )

@@ -34,6 +34,8 @@ class Cursor:
         self.ended = False  # No more text will come.
         self.cut = False  # It ended at a limit, not by the model's choice.
         self.starved = False  # Some reading wanted text beyond the end.
+        self.unquoted = False  # It waits inside a value, and outside any string.
+        self.overshoots = 0  # How often a reading has gone back over markup that it had taken for part of a value.
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -92,6 +94,12 @@ class Cursor:
             if self.at < len(self.text) or not (yield from self._more()):
                 return self.text[start : self.at]
 
+    def unquoted_run(self, characters: re.Pattern[str], sink: Sink = discard) -> Reading[str]:
+        self.unquoted = True
+        text = yield from self.run(characters, sink)
+        self.unquoted = False
+        return text
+
     def rest(self, sink: Sink) -> Reading[None]:
         self._advance(len(self.text), sink)
         while (yield from self._more()):
@@ -119,7 +127,7 @@ class Cursor:
     def json_value(self, sink: Sink = discard) -> Reading[bool]:
         """Moves past a JSON value, going by its quotes and brackets alone. Returns whether it closed."""
         if (yield from self.peek()) not in ('"', "{", "["):
-            return bool((yield from self.run(_SCALAR, sink)))
+            return bool((yield from self.unquoted_run(_SCALAR, sink)))
         depth = 0
         while (character := (yield from self.peek())) not in ("", "<"):
             self._advance(self.at + 1, sink)
@@ -129,7 +137,7 @@ class Cursor:
                 return False
             if depth == 0:
                 return True
-            yield from self.run(_BETWEEN_BRACKETS, sink)
+            yield from self.unquoted_run(_BETWEEN_BRACKETS, sink)
         return False
 
     def _rest_of_string(self, sink: Sink) -> Reading[bool]:

@@ -105,6 +105,7 @@ def _dsml(name: str, block: str, space: str = "") -> CallFormat:
     )
 
 
+_CONTENT_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", "")  # In the header of a Harmony message.
 _KEYWORDS = Fields(key="$key=", separator=",", key_character=r"[^\s=,()\[\]]")
 
 HERMES = CallFormat(name="hermes", openers=("<tool_call>",), begin=GAP, end="\n</tool_call>", hint="<tool_call>")
@@ -173,13 +174,13 @@ HARMONY = CallFormat(
     name="harmony",
     heads=tuple(
         f"{place}{kind}<|message|>"
-        for kind in (" json", "\n<|constrain|>json", "")
+        for kind in _CONTENT_TYPES
         for place in ("to=functions.$name<|channel|>commentary", "<|channel|>commentary to=functions.$name")
     ),
     stray_heads=tuple(
-        f"<|channel|>{channel} to=functions.$name\n{kind}<|message|>"
-        for channel in ("analysis", "commentary")
-        for kind in ("<|constrain|>$id", "<|channel|>commentary\n$id", "$id", "")
+        f"{place}\n{kind}<|message|>"
+        for place in ("to=functions.$name\n<|channel|>$id", "<|channel|>$id to=functions.$name")
+        for kind in ("<|constrain|>$id", "<|channel|>$id\n$id", "$id", "")
     ),
     stop="<|call|>",
 )
@@ -250,7 +251,7 @@ THOUGHT_FORMATS = (
         "<|end|>",
         Channels(
             start="<|start|>assistant",
-            answers=("<|channel|>final<|message|>", "<|channel|>final\n<|constrain|>json<|message|>"),
+            answers=tuple(f"<|channel|>final{kind}<|message|>" for kind in _CONTENT_TYPES[::-1]),
             preamble="<|channel|>commentary<|message|>",
             call_format=HARMONY,
             one_call=True,

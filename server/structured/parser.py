@@ -42,6 +42,11 @@ class ReplyParser:
         """Whether there are calls, and the last of them is whole."""
         return self._called and self._arguments_closed
 
+    @property
+    def in_unquoted_value(self) -> bool:
+        """Whether the text so far ends in a call's arguments, outside any string."""
+        return self._cursor.unquoted
+
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Part]:
         """The parts that `text` makes certain. With `last`, `cut` says that a limit ended the reply."""
         self._cursor.text += text
@@ -145,7 +150,7 @@ class ReplyParser:
         while more and (yield from self._call(call_format, marked)):
             start, cursor.starved, found = cursor.at, False, True
             more = bool(call_format.separator) and (yield from cursor.take_spaced(call_format.separator))
-        if cursor.starved and (cursor.cut or (marked and opened)):
+        if cursor.starved and cursor.cut:
             cursor.at = len(cursor.text)
             return True
         cursor.at = start

@@ -18,6 +18,8 @@ from trueodds.server.structured.shape import ReplyShape
 # Lark options that need the sampler to change its temperature or to take tokens back.
 _UNENFORCED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
 _ANY_OBJECT = {"type": "object"}
+_MALFORMED = (TypeError, AttributeError, LookupError, RecursionError)  # What a schema's keywords of any form lead to.
+_NEED_KEYS = ("required", "minProperties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf")
 
 
 class Built(NamedTuple):
@@ -37,7 +39,7 @@ class Recipe:
         """Raises Refused."""
         try:
             return self._build(search=False)
-        except Refused:
+        except (Refused, *_MALFORMED):
             return self._build(search=True)
 
     def _build(self, *, search: bool) -> Built:
@@ -71,6 +73,8 @@ class Recipe:
                 raise Refused(objection)
         except Refused as refusal:
             return _ANY_OBJECT, [Gap("#", str(refusal))]
+        except _MALFORMED:
+            return _ANY_OBJECT, [Gap("#", "it is not a JSON Schema, or nests too deeply")]
         return schema, gaps
 
 
@@ -80,9 +84,7 @@ def _arguments_schema(function: Function) -> Json:
         syntax, definition = function.input_grammar
         pattern = f"^(?:{lark_pattern(definition) if syntax == 'lark' else definition})$"
         return {**parameters, "properties": {INPUT_KEY: {"type": "string", "pattern": pattern}}}
-    other_keys = any(
-        parameters.get(key) for key in ("required", "patternProperties", "$ref", "anyOf", "oneOf", "allOf")
-    )
+    other_keys = any(parameters.get(key) for key in _NEED_KEYS)
     if parameters.get("properties") == {} and not other_keys:  # Here alone, that means no keys at all.
         return {**_ANY_OBJECT, "additionalProperties": False, **parameters}
     return _ANY_OBJECT | parameters
@@ -91,7 +93,7 @@ def _arguments_schema(function: Function) -> Json:
 def _enforceable(schema: Json, search: bool) -> tuple[Json, list[Gap]]:
     try:
         return enforceable(schema, search=search)
-    except (TypeError, AttributeError):
+    except _MALFORMED:
         raise Refused(objection_to(json_part(schema)) or "it is not a JSON Schema") from None
 
 

@@ -1,5 +1,6 @@
 """The grammar of a whole chat reply: a thought, then free text, an answer or tool calls."""
 
+import json
 from collections.abc import Mapping
 
 from trueodds.server.encoding import Json
@@ -118,6 +119,8 @@ class _Writer:
 def _call_schema(name: str, arguments_key: str, parameters: Json) -> Json:
     # With an $id, the parameters stay the root that their own $refs start from. Old drafts read $id differently.
     arguments = {"$id": f"urn:tool:{name}", **{key: value for key, value in parameters.items() if key != "$schema"}}
+    if json.dumps(arguments).count(str(arguments["$id"])) == 1:  # Two tools may have the same one, if it is of no use.
+        arguments["$id"] = f"urn:tool:{name}"
     return {
         "type": "object",
         "properties": {"name": {"const": name}, arguments_key: arguments},

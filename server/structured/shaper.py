@@ -9,7 +9,8 @@ from trueodds.sampling.params import Grammar
 from trueodds.server.config import Limits
 from trueodds.server.structured.budget import ThinkingBudget
 from trueodds.server.structured.demand import Demand, Function
-from trueodds.server.structured.digits import BoundedDigits, NumberTokens
+from trueodds.server.structured.digits import BoundedDigits, DigitTokens
+from trueodds.server.structured.follower import Spelling
 from trueodds.server.structured.formats import THINK, Thinking
 from trueodds.server.structured.grammars import Grammars
 from trueodds.server.structured.recipe import Recipe
@@ -41,7 +42,9 @@ class Shaper:
         self.grammars = Grammars(prompts.backend, vocabulary.bytes_of, eos_token_ids, limits)
         self._conventions, self._prompts, self._vocabulary = conventions, prompts, vocabulary
         self._thought = conventions.thought or THINK
-        self._unseen_ids = vocabulary.special_ids - vocabulary.special_ids_in(self._all_markup)
+        self._spelling = Spelling(
+            vocabulary.bytes_of, vocabulary.special_ids - vocabulary.special_ids_in(self._all_markup)
+        )
         stop_id = self.grammars.added_ids.get(conventions.call_format.stop)
         self._stop_ids = [] if stop_id is None or stop_id in eos_token_ids else [stop_id]
         # Some tokenizers have added tokens for whitespace and plain words, which markup does not depend on.
@@ -81,11 +84,12 @@ class Shaper:
             held = [it if forced or it.strict else Function(it.name, {"type": "object"}, False) for it in functions]
             recipe = Recipe(answer.grammar if answer else None, shape, held, parallel, self._markup_ids)
             grammar, relaxed = await self.grammars.compile(recipe, answer.param if answer and not held else "tools")
-            if held or (answer and "json_schema" in answer.grammar):
-                grammar = BoundedDigits(grammar, await offload(UNBOUNDED, lambda: self._number_tokens))
+            if (json_answer := answer is not None and "json_schema" in answer.grammar) or held:
+                grammar = BoundedDigits(
+                    grammar, shape, json_answer, await offload(UNBOUNDED, lambda: self._digit_tokens)
+                )
         if demand.thinking_budget is not None and shape.thinking != "never":
-            vocabulary = self._closer_ids, self._vocabulary.bytes_of, self._unseen_ids
-            grammar = ThinkingBudget(grammar, demand.thinking_budget, shape, *vocabulary)
+            grammar = ThinkingBudget(grammar, demand.thinking_budget, shape, self._closer_ids, self._spelling)
         return Shaped(shape, grammar, relaxed, self._stop_ids if functions else [])
 
     @cached_property
@@ -94,8 +98,8 @@ class Shaper:
         return ReplyShape(thinking="optional", thought=self._thought, calling="only", call_format=call_format).markup
 
     @cached_property
-    def _number_tokens(self) -> NumberTokens:
-        return NumberTokens(self._vocabulary.bytes_of, self._vocabulary.special_ids)
+    def _digit_tokens(self) -> DigitTokens:
+        return DigitTokens(self._spelling)
 
     @cached_property
     def _closer_ids(self) -> list[int]:

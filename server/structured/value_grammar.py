@@ -5,8 +5,10 @@ Numbers go to llguidance's JSON compiler. So does any schema that is beyond this
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
 
 from trueodds.server.encoding import Json
 from trueodds.server.structured.formats import GAP, JSON, CallFormat, Fields
@@ -22,7 +24,7 @@ from trueodds.server.structured.values import GOES_ON, LITERALS, NUMBER
 _Member = Callable[[str | None, str, Any], str | None]
 
 _TRACKED_KEYS = 64  # The bits of a Lark rule's parameter. An optional key past these may come twice.
-_BEYOND = {"patternProperties", "minProperties", "maxProperties", "prefixItems"}
+_BEYOND = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "enum", "allOf"}
 _INDENT = r"/[ \n]{1,8}/?"
 _BARE_WORD = r"""[^\s,:(){}\[\]<"']+"""
 _BARE_KEY = f"{_BARE_WORD}( {_BARE_WORD})*"
@@ -65,7 +67,7 @@ class ValueGrammar:
     def _each_field(self, fields: Fields) -> str | None:
         options = []
         for plain in (plain for plain in self._alternatives.of(self._root) if plain["type"] == "object"):
-            for keyword in plain.keys() & {*_BEYOND, "enum"}:
+            for keyword in plain.keys() & _BEYOND:
                 raise Refused(f"this model's format for calls cannot enforce {keyword} on the arguments themselves")
             for key in (*plain.get("properties", ()), *plain.get("required", ())):
                 if not re.fullmatch(f"{fields.key_character}+", key):
@@ -82,7 +84,7 @@ class ValueGrammar:
             return value and f"{lark.markup(fields.key, hole=name)} {value}"
         padding, free = fields.padding and lark_string(fields.padding), lark.text_without([fields.end])
         plains = self._alternatives.of(schema)
-        texts = [self._unquoted(key, plain, free) for plain in plains if plain["type"] == "string"]
+        texts = self._unquoted(key, plains, free)
         if schema in (True, {}) and not fields.typed_key:  # Whatever the parser makes of the text fits.
             texts, plains = [free], []
         others = _any([self._plain(plain) for plain in plains if plain["type"] != "string"])
@@ -95,15 +97,26 @@ class ValueGrammar:
             options.append(f"{begun} {others} {lark.markup(fields.end, before=padding)}")
         return _any(options)
 
-    def _unquoted(self, key: str | None, plain: Json, free: str) -> str:
-        """A string that the parser will not take for another value."""
+    def _unquoted(self, key: str | None, plains: list[Json], free: str) -> list[str]:
+        """The strings that the parser will not take for another value."""
+        strings = [plain for plain in plains if plain["type"] == "string" and _can_match(_conditions(plain))]
+        if self._fields and self._fields.typed_key:
+            return [self._text(plain, free) for plain in strings]
         read_as = self._types.get(key) or self._types.get(None, ValueType())
-        typed = "enum" in plain or (self._fields and self._fields.typed_key)
-        return self._text(plain, free, *(() if typed else (f"~{_LOOKS[it]}" for it in _LOOKS if it in read_as.types)))
+        unlike = [f"~{looks}" for kind, looks in _LOOKS.items() if kind in read_as.types]
+        texts = [self._text(plain, free) for plain in strings if "enum" in plain]
+        texts += [
+            self._text(it, free, *unlike) for it in strings if "enum" not in it and _can_match(_conditions(it), unlike)
+        ]
+        # The parser knows a key's types in all the alternatives of the arguments together, and not in this one.
+        others = {plain["type"] for plain in plains} - {"string"}
+        foreign = read_as.words - {word for plain in strings for word in plain.get("enum", ())}
+        if (strings and not (texts or others)) or (others and any(map(_looks_like_a_value, foreign))):
+            raise Refused(f"this model's format for calls cannot tell a string from another value of {key}")
+        return texts
 
-    def _text(self, plain: Json, *conditions: str) -> str:
-        words = [either(*map(lark_string, plain["enum"]))] if "enum" in plain else []
-        return self._lark.terminal(" & ".join([*words, *conditions, *string_conditions(plain)]))
+    def _text(self, plain: Json, *more: str) -> str:
+        return self._lark.terminal(" & ".join([*_conditions(plain), *more]))
 
     def _value(self, schema: Any) -> str | None:
         if (known := json.dumps(schema)) not in self._rules:
@@ -123,8 +136,8 @@ class ValueGrammar:
             spellings = LITERALS.items() if self._notation != JSON else zip(values, values, strict=True)
             return self._lark.terminal(either(*(lark_string(word) for word, it in spellings if it in values)))
         if kind == "string":
-            return self._string(plain)
-        if kind in ("number", "integer") or plain.keys() & {*_BEYOND, "enum"} or isinstance(plain.get("items"), list):
+            return self._string(plain) if _can_match(_conditions(plain)) else None
+        if kind in ("number", "integer") or plain.keys() & _BEYOND or isinstance(plain.get("items"), list):
             return self._json(plain)
         return self._array(plain) if kind == "array" else self._object(plain)
 
@@ -201,6 +214,23 @@ class ValueGrammar:
     def _json(self, schema: Json) -> str:
         whole = within(self._root, schema) if '"$ref"' in json.dumps(schema) else schema
         return self._lark.part(json_part(whole, tight=True))
+
+
+def _conditions(plain: Json) -> list[str]:
+    return [*([either(*map(lark_string, plain["enum"]))] if "enum" in plain else []), *string_conditions(plain)]
+
+
+def _can_match(conditions: list[str], exceptions: Sequence[str] = ()) -> bool:
+    """A key whose value can be nothing would be a dead end."""
+    if not conditions or len(conditions) + len(exceptions) == 1:
+        return True
+    question = f'start: CASE\nCASE: "no" | "y" ({" & ".join([*conditions, *exceptions])})'
+    matcher = LLMatcher(LLTokenizer("byte"), question, log_level=0)
+    return matcher.validate_tokens([ord("y")]) == 1 or matcher.is_error()
+
+
+def _looks_like_a_value(word: str) -> bool:
+    return word in LITERALS or re.fullmatch(rf"{NUMBER}|[\[{{].*", word, re.DOTALL) is not None
 
 
 def _constant(text: str) -> Json:

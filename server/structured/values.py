@@ -14,7 +14,6 @@ LITERALS = {"true": "true", "false": "false", "null": "null", "True": "true", "F
 # Some templates escape nothing, so their models write 'it's'. A quote that this follows does not end its string.
 GOES_ON = " ?[A-Za-z0-9]"
 
-_PUNCTUATION = {",": ", ", ":": ": "}
 _WORD = re.compile(r"""[^\n,:(){}\[\]<"']*""")
 _INSIDE = {quote: re.compile(rf"[^{quote}\\]*") for quote in "'\""}
 _ESCAPES = {"'": "'"} | {letter: f"\\{letter}" for letter in '"\\/bfnrt'}
@@ -33,14 +32,18 @@ class ValueReader:
 
     def read(self) -> Reading[bool]:
         """Goes by quotes and brackets alone. Returns whether the value closed."""
-        cursor, depth = self._cursor, 0
+        cursor, depth, comma = self._cursor, 0, False
         while True:
             yield from cursor.skip_space()
             character = yield from cursor.peek()
-            if character in ("{", "[") or (depth and character in ("}", "]", *_PUNCTUATION)):
+            if comma and character not in ("}", "]"):  # JSON has none after the last item.
+                self._write(", ")
+            if comma := bool(depth) and character == ",":
+                cursor.at += 1
+            elif character in ("{", "[") or (depth and character in ("}", "]", ":")):
                 depth += (character in "{[") - (character in "}]")
                 cursor.at += 1
-                self._write(_PUNCTUATION.get(character, character))
+                self._write(": " if character == ":" else character)
             elif not (yield from self._scalar(character)):
                 return False
             if not depth:
@@ -64,7 +67,7 @@ class ValueReader:
         if fence and (yield from cursor.take(fence)):
             return (yield from self.text(fence))
         start = cursor.at
-        word = (yield from cursor.run(_WORD)).rstrip()
+        word = (yield from cursor.unquoted_run(_WORD)).rstrip()
         after = yield from cursor.peek()
         if not word or (not after and cursor.cut):
             return False

@@ -1,7 +1,7 @@
 """A choice's pieces as a response's output items, and as the events that build them."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,11 +41,13 @@ class _Draft:
 
 class Output:
     def __init__(
-        self, response_id: str, shape: ReplyShape, logprobs: LogprobsView | None, offers: Iterable[Offer]
+        self, response_id: str, shape: ReplyShape, logprobs: LogprobsView | None, offers: Sequence[Offer]
     ) -> None:
         self.items: list[Json] = []  # Those that are done.
         self._reader = MessageReader(shape)
-        self._offers = {offer.name: offer for offer in offers}
+        # Without a grammar, a model may leave the namespace out.
+        owners = Counter(offer.tool.name for offer in offers)
+        self._offers = {it.tool.name: it for it in offers if owners[it.tool.name] == 1} | {it.name: it for it in offers}
         self._key = response_id.removeprefix("resp_")
         self._view = logprobs
         self._draft: _Draft | None = None

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from trueodds.server.encoding import Json
-from trueodds.server.structured.schemas.pointers import at, place_of
+from trueodds.server.structured.schemas.pointers import at, definitions, place_of
 
 _NUMBER, _SCHEMA = (int, float), (dict, bool)
 # What narrows a value of each type, with the form that the keyword's own value has.
@@ -29,7 +29,7 @@ _MAX_DEPTH, _STEPS = 32, 200_000
 
 
 class Tangled(Exception):
-    """The schema is malformed, or combines others in a way that cannot be multiplied out."""
+    """The schema is none, leads nowhere, or is too much work to multiply out."""
 
 
 def type_of(value: object) -> str:
@@ -48,11 +48,12 @@ class Alternatives:
     def __init__(self, root: Json, steps: int = _STEPS) -> None:
         self._root = root
         self._steps = steps
+        self._by_ref: dict[str, list[Json]] = {}
 
     def of(self, schema: Any, depth: int = 0) -> list[Json]:
         """Each has a `type`, that type's KEYWORDS and maybe an `enum`. Raises Tangled.
 
-        Where a keyword has several values that cannot be made one, the further ones are under `allOf`.
+        What cannot be made one with those is under `allOf`.
         """
         if schema is False:
             return []
@@ -60,14 +61,12 @@ class Alternatives:
             schema = {}
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             raise Tangled
+        self.spend(1 + sum(len(_list(schema, key)) for key in ("type", "enum", "required")))
         found = _own(schema)
-        self.spend(1 + sum(len(each.get("enum", ())) + len(each.get("properties", ())) for each in found))
         choices = [[each] for each in _list(schema, "allOf")]
         choices += [_list(schema, key) for key in ("anyOf", "oneOf") if key in schema]
-        if "$ref" in schema:
-            choices.append([at(self._root, place_of(schema["$ref"]))])
-        for choice in choices:
-            options = [plain for each in choice for plain in self.of(each, depth + 1)]
+        optional = [[plain for each in choice for plain in self.of(each, depth + 1)] for choice in choices]
+        for options in optional + ([self._referred(schema["$ref"], depth + 1)] if "$ref" in schema else []):
             self.spend(len(found) * len(options))
             found = [both for pair in product(found, options) if (both := self._merged(*pair))]
         return found
@@ -77,10 +76,18 @@ class Alternatives:
         if self._steps < 0:
             raise Tangled
 
+    def _referred(self, ref: object, depth: int) -> list[Json]:
+        if (name := str(ref)) not in self._by_ref:
+            self.spend(0 if name.startswith("#/") else sum(1 for _ in definitions(self._root)))
+            self._by_ref[name] = self.of(at(self._root, place_of(ref, self._root)), depth)
+        return self._by_ref[name]
+
     def _merged(self, one: Json, other: Json) -> Json | None:
         types = {one["type"], other["type"]}
         if len(types) > 1 and types != {"integer", "number"}:
             return None
+        if _interlock(one, other):
+            return one | {"allOf": [*one.get("allOf", ()), other]}
         both = one | other | {"type": min(types)}
         if "allOf" in both:
             both["allOf"] = one.get("allOf", []) + other.get("allOf", [])
@@ -91,9 +98,6 @@ class Alternatives:
                 both["allOf"] = [*both.get("allOf", ()), {key: one[key]}]
             else:
                 both[key] = _stricter(key, one[key], other[key])
-        for family, dependent in ((_MEMBERS, "patternProperties"), (_ELEMENTS, "prefixItems")):
-            if dependent in both and one.keys() & family and other.keys() & family:
-                raise Tangled
         if one.keys() & _MEMBERS and other.keys() & _MEMBERS:
             keys = one.get("properties", {}) | other.get("properties", {})
             self.spend(len(keys))
@@ -102,20 +106,25 @@ class Alternatives:
         return both if both.get("enum") != [] else None
 
 
+def _interlock(one: Json, other: Json) -> bool:
+    """Whether both judge the members or the items, and one of them by pattern or by position."""
+    positional = any("prefixItems" in it or isinstance(it.get("items"), list) for it in (one, other))
+    family = _ELEMENTS if positional else _MEMBERS if "patternProperties" in one | other else set()
+    return bool(one.keys() & family and other.keys() & family)
+
+
 def _own(schema: Json) -> list[Json]:
-    types = schema.get("type", list(KEYWORDS))
-    types = types if isinstance(types, list) else [types]
-    values = [schema["const"]] if "const" in schema else _list(schema, "enum") if "enum" in schema else None
-    if not all(isinstance(key, str) for key in _list(schema, "required")):
-        raise Tangled
+    """A malformed keyword is left out too."""
+    named = _list(schema, "type") or [schema.get("type")]
+    types = [name for name in (*KEYWORDS, "integer") if name in named] or list(KEYWORDS)
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
     found = []
     for name in types:
-        if not isinstance(name, str) or (forms := KEYWORDS.get(name.replace("integer", "number"))) is None:
-            raise Tangled
-        plain = {"type": name} | {key: schema[key] for key in forms if key in schema}
-        if not all(isinstance(plain[key], form) for key, form in forms.items() if key in plain):
-            raise Tangled
-        if values is not None:
+        forms = KEYWORDS[name.replace("integer", "number")]
+        plain = {"type": name} | {key: schema[key] for key, form in forms.items() if isinstance(schema.get(key), form)}
+        if "required" in plain:
+            plain["required"] = [key for key in plain["required"] if isinstance(key, str)]
+        if isinstance(values, list):
             plain["enum"] = [it for it in values if _same_kind(type_of(it), name)]
         found += [plain] if plain.get("enum") != [] else []
     return found
@@ -126,9 +135,7 @@ def _same_kind(one: str, other: str) -> bool:
 
 
 def _list(schema: Json, key: str) -> list[Any]:
-    if not isinstance(value := schema.get(key, []), list):
-        raise Tangled
-    return value
+    return value if isinstance(value := schema.get(key), list) else []
 
 
 def _stricter(key: str, one: Any, other: Any) -> Any:
@@ -140,9 +147,7 @@ def _stricter(key: str, one: Any, other: Any) -> Any:
         return list(dict.fromkeys(one + other))
     if key == "enum":
         return [value for value in one if value in other]
-    if key == "items" and list not in (type(one), type(other)):
-        return _all_of(one, other)
-    raise Tangled
+    return _all_of(one, other)
 
 
 def _all_of(one: Any, other: Any) -> Any:

@@ -27,7 +27,7 @@ def enforceable(schema: Json, *, search: bool) -> tuple[Json, list[Gap]]:
     narrow = closed(schema)
     root: Json = json.loads(json.dumps(narrow))  # A copy in which no two places share a schema.
     nodes = reachable(root)
-    targets = {place: at(root, place_of(node.get("$ref"))) for place, node in nodes.items()}
+    targets = {place: at(root, place_of(node.get("$ref"), root)) for place, node in nodes.items()}
     gaps = []
     if "$schema" in root and objection_to(json_part({"$schema": root["$schema"]})):
         del root["$schema"]
@@ -69,7 +69,7 @@ def _exclusive(written: Json, judged: Json, narrow: Json, sent: Json) -> bool:
 
 def _repoint(node: Json, target: Any, root: Json) -> None:
     """A `$ref` may lead through a keyword that has been rewritten."""
-    if at(root, place_of(node["$ref"])) is not target:
+    if at(root, place_of(node["$ref"], root)) is not target:
         definitions = root.setdefault("$defs", {})
         definitions[name := f"moved-{len(definitions)}"] = target
         node["$ref"] = f"#/$defs/{name}"

@@ -10,8 +10,8 @@ from math import gcd, isqrt, ulp
 from trueodds.server.encoding import Json
 from trueodds.server.structured.parts import json_part, objection_to
 
-_LARGEST_MULTIPLE = 10**15
-_MAX_COUNT = 2**32  # llguidance's own limit on a step's digits.
+_LARGEST_MULTIPLE = 9 * 10**18  # llguidance's ranges are of 64-bit integers.
+_MAX_COUNT, _MAX_PLACES = 2**32, 10  # llguidance's own limits on a step's digits.
 
 
 def bound_multiples(node: Json) -> None:
@@ -25,7 +25,7 @@ def decimal_multiples(step: float) -> Json | None:
     """The schema of its multiples. None if `step` is whole, or cannot be said."""
     digits = Decimal(repr(step)).normalize()
     places = -int(digits.as_tuple().exponent)
-    if places <= 0 or (count := int(digits.scaleb(places))) >= _MAX_COUNT:
+    if not 0 < places <= _MAX_PLACES or (count := int(digits.scaleb(places))) >= _MAX_COUNT:
         return None
     # llguidance wants all of a step's decimals written, as in 0.70. So each shorter length gets its own step.
     finest, *shorter = (_multiples(count // gcd(count, 10**fewer), places - fewer) for fewer in range(places + 1))

@@ -17,10 +17,14 @@ def pointer(place: Place) -> str:
     return "#" + "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in place)
 
 
-def place_of(ref: object) -> Place | None:
-    """None unless `ref` is a JSON pointer into its own schema."""
-    if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
+def place_of(ref: object, root: Json) -> Place | None:
+    """None unless `ref` is a JSON pointer into `root`, or names one of its definitions."""
+    if not isinstance(ref, str):
         return None
+    if isinstance(base := root.get("$id"), str) and ref.partition("#")[0] == base.removesuffix("#"):
+        ref = "#" + ref.partition("#")[2]
+    if not (ref == "#" or ref.startswith("#/")):
+        return next((place for place, it in definitions(root) if ref in (it.get("$id"), f"#{it.get('$anchor')}")), None)
     return tuple(step.replace("~1", "/").replace("~0", "~") for step in unquote(ref).split("/")[1:])
 
 
@@ -41,7 +45,7 @@ def reachable(root: Json) -> dict[Place, Json]:
     found: dict[Place, Json] = {(): root}
     waiting: list[Place] = [()]
     for place in waiting:
-        for inner in _places_from(place, found[place]):
+        for inner in _places_from(place, found[place], root):
             if inner not in found and isinstance(node := at(root, inner), dict):
                 found[inner] = node
                 waiting.append(inner)
@@ -51,11 +55,18 @@ def reachable(root: Json) -> dict[Place, Json]:
 def within(root: Json, schema: Json) -> Json:
     """`schema` as a document of its own, in which its `$ref`s still start from `root`."""
     whole = {key: value for key, value in root.items() if key != "$schema"}  # Old drafts read $id differently.
-    whole |= {"$id": "urn:whole", "$defs": {**root.get("$defs", {}), "the-part": schema}}
-    return {"$ref": "urn:whole#/$defs/the-part", "$defs": {"whole": whole}}
+    base = given if ":" in (given := str(root.get("$id")).removesuffix("#")) else "urn:whole"
+    whole |= {"$id": base, "$defs": {**root.get("$defs", {}), "the-part": schema}}
+    return {"$ref": f"{base}#/$defs/the-part", "$defs": {"whole": whole}}
 
 
-def _places_from(place: Place, node: Json) -> Iterator[Place]:
+def definitions(root: Json) -> Iterator[tuple[Place, Json]]:
+    for key in ("$defs", "definitions"):
+        if isinstance(named := root.get(key), dict):
+            yield from (((key, name), it) for name, it in named.items() if isinstance(it, dict))
+
+
+def _places_from(place: Place, node: Json, root: Json) -> Iterator[Place]:
     for key, value in node.items():
         if key in _HOLD_ONE and isinstance(value, dict):
             yield (*place, key)
@@ -63,5 +74,5 @@ def _places_from(place: Place, node: Json) -> Iterator[Place]:
             yield from ((*place, key, str(index)) for index in range(len(value)))
         elif key in _HOLD_BY_NAME and isinstance(value, dict):
             yield from ((*place, key, name) for name in value)
-        elif key == "$ref" and (target := place_of(value)) is not None:
+        elif key == "$ref" and (target := place_of(value, root)) is not None:
             yield target

@@ -77,7 +77,7 @@ def _drop_what_narrows_nothing(node: Json) -> None:
 def _names_as_members(names: Any, root: Json) -> Any:
     """`propertyNames` as keywords about members, or None."""
     if isinstance(names, dict) and _judging(names).keys() == {"$ref"}:
-        names = at(root, place_of(names["$ref"]))
+        names = at(root, place_of(names["$ref"], root))
     if not isinstance(names, dict):
         return True if names is True else None
     names = {key: value for key, value in _judging(names).items() if (key, value) != ("type", "string")}

@@ -7,6 +7,7 @@ from trueodds.server.encoding import Json
 from trueodds.server.structured.schemas.alternatives import KEYWORDS, Alternatives, Tangled, member, type_of
 
 _STEPS_FOR_A_CHARACTER = 4  # Of the schema's text: the time follows the request's size, whatever its $refs multiply to.
+_WORDS_IN_A_STEP = 64
 
 
 class ValueType(NamedTuple):
@@ -27,17 +28,25 @@ def parameter_types(parameters: Json) -> ParameterTypes:
     try:
         objects = [plain for plain in alternatives.of(parameters) if plain["type"] == "object"]
     except Tangled:
-        return {}
-    found = {}
-    for key in dict.fromkeys([*(key for plain in objects for key in plain.get("properties", ())), None]):
+        objects = [{"properties": listed}] if isinstance(listed := parameters.get("properties"), dict) else []
+    found: dict[str | None, ValueType] = {}
+    for key in dict.fromkeys(
+        [*(key for plain in objects for key in plain.get("properties", ())), None] if objects else []
+    ):
         try:
             alternatives.spend(len(objects))
             # An alternative that does not list the key says nothing of it, where another one does.
             listing = [plain for plain in objects if key in plain.get("properties", ())] or objects
             values = [value for plain in listing for value in alternatives.of(member(plain, key))]
+            alternatives.spend(sum(len(value.get("enum", ())) for value in values) // _WORDS_IN_A_STEP)
         except Tangled:
-            found[key] = ValueType()
-            continue
+            values = _as_declared(objects[0], key)
         words = (word for value in values if value["type"] == "string" for word in value.get("enum", ()))
         found[key] = ValueType(frozenset(value["type"] for value in values or [{"type": "string"}]), frozenset(words))
     return found
+
+
+def _as_declared(plain: Json, key: str | None) -> list[Json]:
+    """By the `type` alone."""
+    schema = member(plain, key)
+    return Alternatives({}).of({"type": schema.get("type")} if isinstance(schema, dict) else True)

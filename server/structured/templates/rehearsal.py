@@ -17,7 +17,7 @@ class Rehearsal:
     def __init__(self, chat: Conversation) -> None:
         self._places: list[str] = []  # What each tag stands for.
         self._turns: list[int | None] = []  # Its turn, where templates have no reason to move it.
-        self._names = [tool["function"]["name"] for tool in chat.tools or ()]
+        self._names = [tool["function"]["name"] for tool in (chat.tools[0], chat.tools[-1])] if chat.tools else []
         messages, turn = [], 0
         for index, message in enumerate(chat.messages):
             # Results share a turn, since templates sort them by their calls.
@@ -44,7 +44,8 @@ class Rehearsal:
 
         def tagged_call(index: int, call: Json) -> Json:
             text = tag(f"{place}.tool_calls[{index}]", None)
-            arguments = {"key": text} if isinstance(call["function"]["arguments"], dict) else text
+            sent = call["function"]["arguments"]
+            arguments = {"key": text} if isinstance(sent, dict) else text if isinstance(sent, str) else [text]
             return {**call, "function": {**call["function"], "arguments": arguments}}
 
         tagged = {**message, "content": message["content"] and tag(place, turn)}

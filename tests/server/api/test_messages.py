@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.server.asking import HI, post
-from tests.server.process import events_of
+from tests.server.process import events_of, strict_json
 from tests.server.structured.families import CALLS, DIAL, TEMPLATES, record
 from tests.server.structured.serving import says, serving, write_marker_model
 from trueodds.server.structured.formats import HERMES
@@ -112,6 +112,11 @@ def test_a_deferred_tool_is_shown_once_a_result_refers_to_it(tiny):
 
     deferred = [TOOLS[0] | {"defer_loading": True}]
     assert length(deferred, "ring") == length([], "ring") < length(deferred, "dial") == length(TOOLS, "dial")
+
+
+def test_a_number_beyond_any_float_leaves_the_reply_json(tiny):
+    reply = send(tiny, tools=TOOLS, **says(CALLS[HERMES] % "1e999"))
+    assert strict_json(reply.text)["content"][0]["input"] == {"level": "Infinity"}
 
 
 def test_arguments_that_are_no_object_cannot_be_drawn(tiny):

@@ -70,6 +70,33 @@ def test_a_random_model_makes_a_valid_call(model, name):
     assert (content, finish_reason) == ("", "tool_calls") and json.loads(arguments)["level"] in (1, 2, 3)
 
 
+@each_model
+def test_in_a_call_a_number_s_digits_end_and_a_string_s_do_not(model, name):
+    def finish(kind, value):
+        schema = record(v={"type": "array", "items": kind}, w=kind)
+        tools = [{"type": "function", "function": {"name": "set", "parameters": schema, "strict": True}}]
+        call = written(published(name).renderer.conventions.call_format, ("set", value))
+        script = says(f"{FORMS[name][0]}{'1' * 30}{FORMS[name][2]}{call}")
+        return send(model(name), messages=HI, tools=tools, **script).status_code
+
+    assert finish({"type": "string", "pattern": "^[01]+$"}, {"v": ["0" * 30], "w": "1" * 30}) == 200
+    numbers = [{"v": [10**19], "w": 10**19}, {"v": [10**20], "w": 1}, {"v": [], "w": 10**20}]
+    assert [finish({"type": "integer"}, value) for value in numbers] == [200, 400, 400]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "<|channel|>commentary to=functions.dial <|constrain|>json",
+        "<|channel|>commentary to=functions.dial<|constrain|>json",
+        " to=functions.dial<|channel|>commentary <|constrain|>json",
+    ],
+)
+def test_harmony_s_headers_as_its_models_write_them(model, head):
+    got = reply(model("gptoss"), tools=STRICT, **says(head + '<|message|>{"level": 2}'))
+    assert got == ("", "", [("dial", '{"level": 2}')], "tool_calls")
+
+
 def test_the_token_that_waits_for_results_ends_a_reply(model):
     call = written(published("gptoss").renderer.conventions.call_format, ("dial", {"level": 2}))
     assert reply(model("gptoss"), tools=TOOLS, **says(f"{call}<|call|>Invented result"))[1:] == (

@@ -33,5 +33,7 @@ SCHEMAS = {
     "search": {"type": "string", "pattern": "^a|b$", "maxLength": 3},
     "two patterns": _TEXT | {"allOf": [{"pattern": "^a.{1,3}$"}, {"pattern": "^[a-c]+c$"}]},
     "quarters": {"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 9},
+    "short keys": {"type": "object", "propertyNames": {"maxLength": 1}, "additionalProperties": _SMALL},
+    "no value fits": {"type": "object", "properties": {"a": {"enum": ["abc"], "maxLength": 2}, "b": _SMALL}},
     "annotated": record(a={"type": "boolean", "title": "A", "description": "B", "default": True, "examples": [False]}),
 }

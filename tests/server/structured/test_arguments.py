@@ -35,6 +35,9 @@ each_format = pytest.mark.parametrize("call_format", [it for it in CALL_FORMATS 
         ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
         ({"type": "object"}, "{'a': (1}", "{'a': (1}"),
         ({"type": "object"}, "{'a': None, 'b': '\\x00\\U0001f98a'}", {"a": None, "b": "\0🦊"}),
+        ({"type": "array"}, "[1, [2,],]", [1, [2]]),
+        (_TEXT | {"required": True, "maxLength": None}, "12", "12"),
+        (_TEXT | {"$ref": "#/nowhere"}, "12", "12"),
         ({}, "12", 12),
         ({}, "012", "012"),
         ({"$ref": "#/properties/v"}, "true", True),
@@ -53,6 +56,9 @@ def test_an_unquoted_value_takes_its_type_from_the_schema(schema, text, value):
     [
         (QWEN_XML, "<tool_call><function=set><parameter=text>a</parameter></tool_call>Done", "Done", {"text": "a"}),
         (GLM, "Write <tool_call> and a name.", "Write <tool_call> and a name.", None),
+        (GLM, "Calls use the <tool_call> tag.", "Calls use the <tool_call> tag.", None),
+        (HARMONY, ' to=functions.set<|channel|>analysis json<|message|>{"a": 1}', "", {"a": 1}),
+        (HARMONY, "<|channel|>final json<|message|>{}", "{}", None),
         (GEMMA, '<|tool_call>call:set{text: "a", b: [None]}<tool_call|>', "", {"text": "a", "b": [None]}),
         (
             LFM2,

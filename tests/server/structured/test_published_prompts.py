@@ -24,7 +24,7 @@ def conversation(source):
         return words[-1]
 
     def call(number):
-        arguments = source.choice([json.dumps({"level": "%s"}), json.dumps({"level": ["%s"]}), '{"level": "%s'])
+        arguments = source.choice([json.dumps({"level": "%s"}), json.dumps(["%s"]), '{"level": "%s'])
         function = {"name": "dial", "arguments": arguments % word()}
         return {"id": f"call_{len(messages)}_{number}", "type": "function", "function": function}
 

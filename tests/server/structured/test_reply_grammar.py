@@ -135,12 +135,33 @@ def test_keys_come_in_any_order_once_and_the_required_ones_always(call_format, m
     [
         ("cannot spell the key", record(**{"a>b": {}})),
         ("minProperties", {"minProperties": 1}),
+        ("cannot tell", {"anyOf": [record(v={"type": "string", "pattern": "^[1-9]$"}), record(v={"type": "integer"})]}),
+        ("cannot tell", {"anyOf": [record(a={}, v={"enum": ["1"]}), record(v={"type": "integer"})]}),
+        ("not a JSON Schema", record(v={"prefixItems": [{"$ref": "#/properties/w"}]}, w={}) | {"$defs": []}),
         ("more than 64 keys", record(**{f"key{index}": {} for index in range(65)})),
     ],
 )
 def test_what_a_format_cannot_spell_is_refused(cause, schema):
     with pytest.raises(Refused, match=f"the tool set, at #: .*{cause}"):
         build(True, QWEN_XML, "only", schemas={"set": schema})
+
+
+@each_format
+@pytest.mark.parametrize("ref", ["#digit", "urn:digit", "https://example.org/set#/$defs/Digit"])
+def test_a_ref_may_name_its_definition(call_format, ref):
+    digit = {"enum": [1], **({"$id": ref} if ref.startswith("urn") else {"$anchor": "digit"})}
+    schema = record(v={"$ref": ref}) | {"$id": "https://example.org/set", "$defs": {"Digit": digit}}
+    tokenizer, _, grammar = build(True, call_format, "only", schemas={"set": schema})
+    assert [matches(grammar, tokenizer, written(call_format, ("set", {"v": it}))) for it in (1, 2)] == [True, False]
+
+
+def test_two_tools_with_one_id_keep_their_own_definitions():
+    schemas = {
+        f"n{it}": record(v={"$ref": "#/$defs/V"}) | {"$id": "urn:same", "$defs": {"V": {"const": it}}} for it in (1, 2)
+    }
+    tokenizer, _, grammar = build(True, HERMES, "only", schemas=schemas)
+    calls = [(f"n{tool}", {"v": it}) for tool in (1, 2) for it in (1, 2)]
+    assert [matches(grammar, tokenizer, written(HERMES, call)) for call in calls] == [True, False, False, True]
 
 
 @each_format

@@ -128,7 +128,7 @@ def test_speculation_keeps_the_bits_under_a_grammar(tiny_folder, temperature):
         ({"type": "number"}, "0.", "3", r"0\.3{20}"),
         ({}, "1e", "3", "1e333"),
         ({"type": "number", "exclusiveMinimum": 0}, "0.", "0", r"0\.0{20}[1-9]"),
-        ({"type": "integer", "multipleOf": 7}, "1", "0", "1[0-9]{1,15}"),
+        ({"type": "integer", "multipleOf": 7}, "1", "0", "1[0-9]{1,18}"),
     ],
 )
 def test_a_number_ends(tiny, tokenizer, schema, start, digit, pattern):
@@ -144,6 +144,9 @@ def test_a_number_ends(tiny, tokenizer, schema, start, digit, pattern):
         ({"json": {"type": "string"}}, f'"{"3" * 40}"'),
         ({"json": {"type": "string", "pattern": "^[0-9]+$"}}, f'"{"3" * 40}"'),
         ({"json": {"type": "string", "format": "uuid"}}, '"550e8400-e29b-41d4-a716-446655440000"'),
+        ({"json": {"type": "string", "pattern": "^[01]{32}$"}}, f'"{"0" * 32}"'),
+        ({"json": {"enum": ["1E123000", "1E123"]}}, '"1E123000"'),
+        ({"json": {"type": "integer", "multipleOf": 1000, "minimum": 17 * 10**14}}, "1700000000001000"),
         ({"regex": r"\d+"}, "3" * 40),
     ],
 )

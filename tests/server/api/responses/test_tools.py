@@ -32,6 +32,8 @@ def count(responses, **body):
 
 
 def test_a_namespace_s_calls_name_it(tiny):
+    (call,) = respond(tiny, tools=[DESK | {"tools": TOOLS}], **says(CALLS[HERMES] % 1))["output"]
+    assert (call["namespace"], call["name"]) == ("desk", "dial")
     (call,) = respond(tiny, tools=[DESK], **says((CALLS[HERMES] % 1).replace("dial", "desk.dial")))["output"]
     assert (call["type"], call["namespace"], call["name"]) == ("function_call", "desk", "dial")
     (call,) = respond(tiny, tools=[DESK], **editing(CHANGE, "desk.edit"))["output"]
