@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llguidance import LLMatcher, LLTokenizer
+
 from trueodds.server.encoding import Json
 from trueodds.server.structured.demand import INPUT_KEY, Function
 from trueodds.server.structured.gbnf import is_gbnf, read_gbnf
@@ -56,6 +58,10 @@ class Recipe:
         parts = reply_grammar(self.shape, answer, schemas, self.parallel, self.added_ids)
         if objection := objection_to(*parts):
             raise Refused(objection)
+        for part in parts:
+            # llguidance works through a step's remainders only when it makes a matcher, and 123456789 takes minutes.
+            if "multipleOf" in str(part.get("json_schema")):
+                LLMatcher(LLTokenizer("byte"), grammar_source([part]), log_level=0)
         return Built(grammar_source(parts), relaxed)
 
     def _parameters(self, function: Function, search: bool) -> tuple[Json, list[Gap]]:

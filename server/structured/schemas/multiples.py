@@ -11,11 +11,14 @@ from trueodds.server.encoding import Json
 from trueodds.server.structured.parts import json_part, objection_to
 
 _LARGEST_MULTIPLE = 9 * 10**18  # llguidance's ranges are of 64-bit integers.
+_MAX_BOUNDED = 10_000  # With a bound, a mask's time grows with the step's digits.
 _MAX_COUNT, _MAX_PLACES = 2**32, 10  # llguidance's own limits on a step's digits.
 
 
 def bound_multiples(node: Json) -> None:
     """A number must go on until it is a multiple, so only a bound can end it."""
+    if _digits(node["multipleOf"])[0] > _MAX_BOUNDED:
+        return
     for side, bound in (("Minimum", -_LARGEST_MULTIPLE), ("Maximum", _LARGEST_MULTIPLE)):
         if side.lower() not in node and f"exclusive{side}" not in node:
             node[side.lower()] = bound
@@ -23,13 +26,19 @@ def bound_multiples(node: Json) -> None:
 
 def decimal_multiples(step: float) -> Json | None:
     """The schema of its multiples. None if `step` is whole, or cannot be said."""
-    digits = Decimal(repr(step)).normalize()
-    places = -int(digits.as_tuple().exponent)
-    if not 0 < places <= _MAX_PLACES or (count := int(digits.scaleb(places))) >= _MAX_COUNT:
+    count, places = _digits(step)
+    if not 0 < places <= _MAX_PLACES or count >= _MAX_COUNT:
         return None
     # llguidance wants all of a step's decimals written, as in 0.70. So each shorter length gets its own step.
     finest, *shorter = (_multiples(count // gcd(count, 10**fewer), places - fewer) for fewer in range(places + 1))
     return finest and {"anyOf": [finest, *filter(None, shorter)]}
+
+
+def _digits(step: float) -> tuple[int, int]:
+    """0.07 is 7 with 2 places."""
+    exact = Decimal(repr(step)).normalize()
+    places = max(0, -int(exact.as_tuple().exponent))
+    return int(exact.scaleb(places)), places
 
 
 def _multiples(count: int, places: int) -> Json | None:

@@ -207,10 +207,12 @@ def test_a_schema_that_overflows_the_stack_leaves_the_server_alive(grammars):
 
 
 def test_the_limits_are_named():
-    grammars = Grammars(*described(TOKENIZER), ENDINGS, Limits(max_grammar_bytes=500_000, max_grammar_seconds=0.01))
+    grammars = Grammars(*described(TOKENIZER), ENDINGS, Limits(max_grammar_bytes=500_000, max_grammar_seconds=0.1))
     assert "--max-grammar-bytes" in refusal(grammars, choice=["x" * 500_000])
     slow = {"properties": {f"key{index}": {"type": "integer", "maximum": 10**9 + index} for index in range(8000)}}
     assert "--max-grammar-seconds" in refusal(grammars, json=slow)
+    endless = {"properties": {"a": {"type": "integer", "multipleOf": 123456789}}}
+    assert "--max-grammar-seconds" in refusal(grammars, json=endless)
     grammars.close()
 
 
