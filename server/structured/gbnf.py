@@ -1,9 +1,12 @@
 """Reads llama.cpp's GBNF into a graph of symbols. llguidance's reader takes `.` and some escapes otherwise."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NoReturn
+
+from trueodds.server.structured.parts import Refused
 
 _GAP = r"(?:\s|\#[^\r\n]*)*+"
 _RULE = re.compile(rf"{_GAP}([\w-]+)[ \t]*::=")
@@ -41,16 +44,39 @@ def is_gbnf(text: str) -> bool:
 
 
 def read_gbnf(text: str) -> Symbol:
-    """The rule `root`. Raises ValueError, with the line at fault."""
+    """The rule `root`. Raises Refused, with the line at fault."""
     return _Reader(text).root()
 
 
-class _Reader:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._tokens = _TOKEN.finditer(text)
-        self._next = next(self._tokens)
+class RuleReader:
+    """Reads a grammar's tokens in turn. Each has a group `token`, which is empty at the text's end."""
+
+    def __init__(self, text: str, tokens: Iterator[re.Match[str]]) -> None:
+        self._text, self._tokens = text, tokens
+        self._next = next(tokens)
         self._rules: dict[str, Symbol] = {}
+
+    def _check_rules(self) -> None:
+        for name, rule in self._rules.items():
+            if not rule.parts:
+                raise Refused(f"the rule {name} is missing")
+
+    def _rule(self, name: str) -> Symbol:
+        return self._rules.setdefault(name, Symbol(named=True))
+
+    def _take(self) -> re.Match[str]:
+        taken, self._next = self._next, next(self._tokens, self._next)
+        return taken
+
+    def _fail(self, cause: str) -> NoReturn:
+        at = self._next.start("token")
+        line = self._text.count("\n", 0, at) + 1
+        raise Refused(f"{cause} at line {line}, {self._text[at : at + 20]!r}")
+
+
+class _Reader(RuleReader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text, _TOKEN.finditer(text))
         # Equal texts share a symbol, so that a long list of words stays small.
         self._class = cache(self._new_class)
         self._literal = cache(self._spell)
@@ -62,9 +88,7 @@ class _Reader:
             rule.parts = [self._alternatives()]
         if self._next["token"]:
             self._fail("a token in GBNF needs Lark" if self._next["token"] in "<!" else "it is not GBNF")
-        for name, rule in self._rules.items():
-            if not rule.parts:
-                raise ValueError(f"the rule {name} is missing")
+        self._check_rules()
         return root
 
     def _alternatives(self) -> Symbol:
@@ -134,15 +158,3 @@ class _Reader:
         if len(character) == 2 and character[1] not in _ESCAPES:
             self._fail(f"{character} is no escape")
         return ord(_ESCAPES[character[1]] if len(character) == 2 else character)
-
-    def _rule(self, name: str) -> Symbol:
-        return self._rules.setdefault(name, Symbol(named=True))
-
-    def _take(self) -> re.Match[str]:
-        taken, self._next = self._next, next(self._tokens, self._next)
-        return taken
-
-    def _fail(self, cause: str) -> NoReturn:
-        at = self._next.start("token")
-        line = self._text.count("\n", 0, at) + 1
-        raise ValueError(f"{cause} at line {line}, {self._text[at : at + 20]!r}")

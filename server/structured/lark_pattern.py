@@ -3,9 +3,8 @@
 import json
 import re
 from functools import cache
-from typing import NoReturn
 
-from trueodds.server.structured.gbnf import Symbol
+from trueodds.server.structured.gbnf import RuleReader, Symbol
 from trueodds.server.structured.loops import loop_head_recursion, loop_tail_recursion
 from trueodds.server.structured.parts import Refused
 
@@ -98,14 +97,11 @@ def _unrolled(start: Symbol, nesting: int, limit: int) -> str | None:
     return regex(start, frozenset(), nesting)
 
 
-class _Reader:
+class _Reader(RuleReader):
     """Reads into symbols whose `characters` may be any regex."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._tokens = (token for token in _TOKEN.finditer(text) if not token["token"].startswith("->"))
-        self._next = next(self._tokens)
-        self._rules: dict[str, Symbol] = {}
+        super().__init__(text, (token for token in _TOKEN.finditer(text) if not token["token"].startswith("->")))
         self._ignored = Symbol(one_of=True)
         self._skip = Symbol([self._ignored], least=0, most=None)
         self._in_terminal = False
@@ -114,9 +110,7 @@ class _Reader:
         start = self._rule("start")
         while self._next["token"]:
             self._statement()
-        for name, rule in self._rules.items():
-            if not rule.parts:
-                raise Refused(f"the rule {name} is missing")
+        self._check_rules()
         for rule in self._rules.values():
             loop_head_recursion(rule)
             loop_tail_recursion(rule)
@@ -187,18 +181,6 @@ class _Reader:
         except ValueError:
             self._fail("a string has an unknown escape")
         return "".join(each if each.isalnum() or each == " " else rf"\x{{{ord(each):x}}}" for each in characters)
-
-    def _rule(self, name: str) -> Symbol:
-        return self._rules.setdefault(name, Symbol(named=True))
-
-    def _take(self) -> re.Match[str]:
-        taken, self._next = self._next, next(self._tokens, self._next)
-        return taken
-
-    def _fail(self, cause: str) -> NoReturn:
-        at = self._next.start("token")
-        line = self._text.count("\n", 0, at) + 1
-        raise Refused(f"{cause} at line {line}, {self._text[at : at + 20]!r}")
 
 
 def _is_terminal(name: str) -> bool:

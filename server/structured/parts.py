@@ -18,7 +18,7 @@ _TIGHT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 _TOP = '%llguidance {"no_forcing": true}\nstart: @output'
 
 
-class Refused(Exception):
+class Refused(ValueError):
     """The grammar cannot be used; the message says why."""
 
 

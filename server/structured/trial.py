@@ -78,7 +78,7 @@ def _serve(seconds: float) -> None:
             verdict: tuple[bool, object] = True, recipe.build()
         except (RecursionError, MemoryError):
             verdict = False, _TOO_DEEP
-        except (Refused, ValueError, OverflowError) as error:
+        except (ValueError, OverflowError) as error:
             verdict = False, str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)

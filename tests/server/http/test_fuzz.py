@@ -26,6 +26,7 @@ WITNESS = {
 }
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 0}}, "required": ["n"]}
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 1}'}}
+_LARK = {"type": "grammar", "syntax": "lark", "definition": 'start: "a" /[0-9]+/ start?'}
 # Parts that a route's example does not show, laid over it where the route has such fields.
 OVERLAYS = [
     {},
@@ -43,6 +44,19 @@ OVERLAYS = [
             {"role": "tool", "tool_call_id": "1", "content": "2"},
         ],
     },
+    {
+        "tools": [{"name": "f", "input_schema": _SCHEMA, "strict": True}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"n": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+        ],
+    },
+    {
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f", "format": _LARK}]}],
+        "tool_choice": {"type": "custom", "name": "f"},
+        "input": [{"type": "custom_tool_call", "call_id": "1", "name": "f", "namespace": "n", "input": "a"}],
+    },
 ]
 SHORT = {"max_tokens": 3, "max_output_tokens": 3, "seed": 1}
 
@@ -58,9 +72,10 @@ def check(reply):
     kind = reply.headers["content-type"]
     if kind.startswith("text/event-stream"):
         for event in events_of(reply.text.split("\n")):
-            assert (event.get("error") or {}).get("type") != "server_error"
+            assert (event.get("error") or {}).get("type") not in ("server_error", "api_error")
     elif reply.is_client_error:
-        assert strict_json(reply.content.decode())["error"].keys() == {"message", "type", "param", "code"}
+        openai_only = set() if reply.url.path.startswith("/v1/messages") else {"param", "code"}
+        assert strict_json(reply.content.decode())["error"].keys() == {"message", "type", *openai_only}
     elif reply.url.path != "/metrics":
         strict_json(reply.content.decode())
 
