@@ -106,7 +106,7 @@ def _dsml(name: str, block: str, space: str = "") -> CallFormat:
 
 
 _CONTENT_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", "")  # In the header of a Harmony message.
-_KEYWORDS = Fields(key="$key=", separator=",", key_character=r"[^\s=,()\[\]]")
+_KEYWORDS = Fields(key="$key=", separator=",", key_character=r"[^\s\x00-\x1f=,()\[\]]")
 
 HERMES = CallFormat(name="hermes", openers=("<tool_call>",), begin=GAP, end="\n</tool_call>", hint="<tool_call>")
 LLAMA = CallFormat(name="llama", openers=("<|python_tag|>",), separator=";", arguments_key="parameters", bare=True)
