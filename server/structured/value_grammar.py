@@ -11,6 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from trueodds.server.encoding import Json
+from trueodds.server.structured.any_order import any_order
 from trueodds.server.structured.formats import GAP, JSON, CallFormat, Fields
 from trueodds.server.structured.lark import SPACE, Lark, either, lark_string
 from trueodds.server.structured.parts import Refused, json_part
@@ -23,7 +24,6 @@ from trueodds.server.structured.values import GOES_ON, LITERALS, NUMBER
 # From a key, or None for those that are not listed, and the key's terminal and schema, to the member's expression.
 _Member = Callable[[str | None, str, Any], str | None]
 
-_TRACKED_KEYS = 64  # The bits of a Lark rule's parameter. An optional key past these may come twice.
 _BEYOND = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "enum", "allOf"}
 _INDENT = r"/[ \n]{1,8}/?"
 _BARE_WORD = r"""[^\s\x00-\x1f,:(){}\[\]<"']+"""
@@ -181,35 +181,14 @@ class ValueGrammar:
         return self._lark.terminal(" | ".join(f"{quote} {name} {quote}" for quote in quotes))
 
     def _members(self, plain: Json, other_keys: str, separator: str, entry: _Member) -> str | None:
-        """A rule whose parameter has a bit for each key that has come."""
         lark, required = self._lark, dict.fromkeys(plain.get("required", ()))
-        if len(required) > _TRACKED_KEYS:
-            raise Refused(f"this model's format for calls cannot require more than {_TRACKED_KEYS} keys")
         keys = list(required | plain.get("properties", {}))
         others = lark.terminal(f"{other_keys} & ~{either(*map(lark_string, keys))}" if keys else other_keys)
         entries = [entry(key, lark_string(key), member(plain, key)) for key in keys]
-        if None in entries[: len(required)]:
+        needed, optional = ([it for it in part if it] for part in (entries[: len(required)], entries[len(required) :]))
+        if len(needed) < len(required):
             return None
-        entries.append(entry(None, others, member(plain, None)))
-        first, rest = lark.new_name(), lark.new_name()
-        tracked = {bit: lark.rule(it) for bit, it in enumerate(entries[: min(len(keys), _TRACKED_KEYS)]) if it}
-        loose = _any(entries[min(len(keys), _TRACKED_KEYS) :])
-        loose = loose and lark.rule(loose)
-        then = f"({separator} {loose})*" if loose else ""
-        starts = [f"{it} {then} {rest}::{1 << bit:#x}" for bit, it in tracked.items()]
-        starts += [f"{loose} {then} {rest}::0x0" if tracked else f"{loose} {then}"] if loose else []
-        lark.define(first, *starts, *([] if required else ['""']))
-        if tracked:
-            tail = lark.rule(then) if loose else ""
-            lark.define(
-                f"{rest}::_",
-                *(
-                    f"{lark.rule(f'{separator} {it}')} {tail} {rest}::set_bit({bit}) %if bit_clear({bit})"
-                    for bit, it in tracked.items()
-                ),
-                f'"" %if is_ones([0:{len(required)}])' if required else '""',
-            )
-        return first
+        return any_order(lark, separator, needed, optional, entry(None, others, member(plain, None)))
 
     def _json(self, schema: Json) -> str:
         whole = within(self._root, schema) if '"$ref"' in json.dumps(schema) else schema

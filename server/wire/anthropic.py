@@ -174,8 +174,8 @@ class ThinkingOptions(WireModel):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Integer | None = Field(None, ge=0)
     """A thought is closed after this many tokens."""
-    display: Literal["summarized", "omitted"] = "summarized"
-    """`summarized` returns the thought itself."""
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    """All but `omitted` return the thought itself."""
 
 
 class OutputFormat(WireModel):

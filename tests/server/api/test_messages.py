@@ -75,7 +75,7 @@ def test_thinking_text_and_calls_are_blocks_in_their_order(tiny):
     assert got["usage"]["output_tokens_details"] == {"thinking_tokens": 6}
 
 
-@pytest.mark.parametrize("display", ["summarized", "omitted"])
+@pytest.mark.parametrize("display", ["summarized", "omitted", "updates"])
 def test_a_reply_is_valid_input_and_makes_the_prompt_of_chat(tiny, display):
     options = {"type": "adaptive", "display": display}
     blocks = message(tiny, tools=TOOLS, thinking=options, **says(f"Hm.</think>{CALLS[HERMES] % 1}"))["content"]

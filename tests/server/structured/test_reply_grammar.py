@@ -130,6 +130,15 @@ def test_keys_come_in_any_order_once_and_the_required_ones_always(call_format, m
         assert matches(grammar, tokenizer, text) == (keys in good), text
 
 
+@pytest.mark.parametrize("count", [63, 64, 65, 70])
+def test_every_required_key_of_a_wide_object_is_required(count):
+    keys = [f"k{index}" for index in range(count)]
+    schema = record(**dict.fromkeys([*keys, "a", "b"], {"type": "integer"})) | {"required": keys}
+    tokenizer, _, grammar = build(True, GEMMA, "only", schemas={"set": schema})
+    for given, fits in ((keys, True), (["b", *keys, "a"], True), (keys[1:], False), (keys[:-1], False)):
+        assert matches(grammar, tokenizer, written(GEMMA, ("set", dict.fromkeys(given, 1)))) == fits
+
+
 @pytest.mark.parametrize(
     ("cause", "schema"),
     [
@@ -138,7 +147,6 @@ def test_keys_come_in_any_order_once_and_the_required_ones_always(call_format, m
         ("cannot tell", {"anyOf": [record(v={"type": "string", "pattern": "^[1-9]$"}), record(v={"type": "integer"})]}),
         ("cannot tell", {"anyOf": [record(a={}, v={"enum": ["1"]}), record(v={"type": "integer"})]}),
         ("not a JSON Schema", record(v={"prefixItems": [{"$ref": "#/properties/w"}]}, w={}) | {"$defs": []}),
-        ("more than 64 keys", record(**{f"key{index}": {} for index in range(65)})),
     ],
 )
 def test_what_a_format_cannot_spell_is_refused(cause, schema):
