@@ -24,7 +24,7 @@ def test_it_serves_two_replicas_and_leaves_no_process_behind(tmp_path, tiny_fold
 def test_a_wrong_model_gets_one_line():
     result = subprocess.run([COMMAND, "cluster", "./absent", *SMALL], capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith("error: There is no folder ./absent.")
+    assert result.stderr.splitlines()[-1].startswith("error: There is no folder or file ./absent.")
 
 
 def test_replicas_divide_the_memory(tiny_folder):

@@ -133,7 +133,7 @@ def test_keys_come_in_any_order_once_and_the_required_ones_always(call_format, m
 @pytest.mark.parametrize("count", [63, 64, 65, 70])
 def test_every_required_key_of_a_wide_object_is_required(count):
     keys = [f"k{index}" for index in range(count)]
-    schema = record(**dict.fromkeys([*keys, "a", "b"], {"type": "integer"})) | {"required": keys}
+    schema = record(**{key: {"type": "integer"} for key in [*keys, "a", "b"]}) | {"required": keys}
     tokenizer, _, grammar = build(True, GEMMA, "only", schemas={"set": schema})
     for given, fits in ((keys, True), (["b", *keys, "a"], True), (keys[1:], False), (keys[:-1], False)):
         assert matches(grammar, tokenizer, written(GEMMA, ("set", dict.fromkeys(given, 1)))) == fits
