@@ -20,6 +20,10 @@ class Client:
         with self._send("/v1/models", None) as reply:
             self._model = json.load(reply)["data"][0]["id"]
 
+    @property
+    def port(self) -> int | None:
+        return self._url.port
+
     def complete(self, body: Json) -> Json:
         with self._send(_route(body), {"model": self._model, **body}) as reply:
             return dict(json.load(reply))

@@ -4,7 +4,7 @@ import argparse
 from argparse import Namespace
 from collections.abc import Callable
 
-from benchmarks import hybrid, large_model, report, scoring_memory
+from benchmarks import hybrid, large_model, mixed_load, report, scoring_memory
 from benchmarks.costs import costs
 from benchmarks.gguf_race import gguf_race
 from benchmarks.growth import growth
@@ -29,6 +29,7 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "large-race": lambda options: _charted("large-race", options, *large_race(options.peers)),
     "mixture-race": lambda options: mixture_race(options.rounds, options.peers),
     "hybrid": lambda options: hybrid.measure(options.rounds),
+    "mixed-load": lambda options: mixed_load.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),
     "growth": lambda options: growth(options.rounds),

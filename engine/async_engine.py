@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,9 +15,10 @@ from trueodds.engine.engine import Engine
 from trueodds.engine.errors import EngineStopped, Overloaded
 from trueodds.engine.events import EngineStats
 from trueodds.engine.generation import Generation, Observer
-from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.offload import offload
 from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
+from trueodds.engine.watchdog import Watchdog
 from trueodds.sampling.errors import InvalidRequest
 
 logger = logging.getLogger("trueodds.engine")
@@ -32,7 +34,9 @@ class AsyncEngine:
         max_waiting: int = 4096,
         max_unread_tokens: int = 65536,
         observer: Observer | None = None,
+        step_timeout: float | None = None,
     ) -> None:
+        """A step that takes over `step_timeout` seconds is the engine's death. It is for a process that can exit."""
         self.engine = engine
         self.alive = False
         self._max_waiting = max_waiting
@@ -40,7 +44,9 @@ class AsyncEngine:
         self._observer = observer
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None asks the thread to end.
         self._readers: dict[Sequence, Generation] = {}
-        self._preparing = 0
+        self._open: Counter[str] = Counter()  # Sequences by tenant, those that are being prepared included.
+        self._watchdog = None if step_timeout is None else Watchdog(step_timeout)
+        self._watching: asyncio.Task[None] | None = None
         self._stats = engine.stats()
         self._stopped = asyncio.Event()
         self._cause: BaseException | None = None
@@ -48,7 +54,10 @@ class AsyncEngine:
     async def __aenter__(self) -> Self:
         self.alive = True
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._run, args=(loop,), name="trueodds-engine", daemon=True).start()
+        thread = threading.Thread(target=self._run, args=(loop,), name="trueodds-engine", daemon=True)
+        thread.start()
+        if self._watchdog and thread.ident:
+            self._watching = asyncio.create_task(self._end_if_hung(self._watchdog, thread.ident))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -62,14 +71,16 @@ class AsyncEngine:
 
     async def submit_requests(self, requests: list[Request]) -> Generation:
         """Queues all the requests' choices or none, and raises as `submit` does."""
-        count = sum(request.params.n for request in requests)
-        self._check_room(count)
-        self._preparing += count
+        count, tenant = sum(request.params.n for request in requests), requests[0].tenant if requests else ""
+        self._check_room(count, tenant)
+        self._open[tenant] += count
         try:
-            sequences = await offload(sum(map(_size, requests)), self.engine.prepare, requests)
-        finally:
-            self._preparing -= count
-        self._check_alive()
+            foreign = any(request.params.logits_processors for request in requests)
+            sequences = await offload(_size(requests), self.engine.prepare, requests, foreign=foreign)
+            self._check_alive()
+        except BaseException:
+            self._open[tenant] -= count
+            raise
         generation = Generation(sequences, self._withdraw, self._max_unread_tokens, self._observer)
         self._readers.update(dict.fromkeys(sequences, generation))
         self.call(partial(self.engine.add, sequences))
@@ -92,7 +103,7 @@ class AsyncEngine:
         if not self.alive:
             raise EngineStopped("The engine is not running.")
 
-    def _check_room(self, count: int) -> None:
+    def _check_room(self, count: int, tenant: str) -> None:
         self._check_alive()
         rows = self.engine.plan.max_num_seqs
         if count > rows + self._max_waiting:
@@ -100,24 +111,41 @@ class AsyncEngine:
             raise InvalidRequest(f"The request has {count} sequences, but only {limit}.", "n")
         # Sequences that wait while rows are free lack memory, so the free rows do not count.
         places = self._stats.running if self._stats.waiting else rows
-        if len(self._readers) + self._preparing + count > places + self._max_waiting:
+        # A queue that others have filled does not refuse a tenant its share of the rows.
+        rivals = sum(own > 0 for name, own in self._open.items() if name != tenant)
+        entitled = rivals > 0 and self._open[tenant] + count <= max(1, places // (rivals + 1))
+        if self._open.total() + count > places + self._max_waiting and not entitled:
             raise Overloaded(f"The queue is full: at most {self._max_waiting} sequences may wait.")
 
     def _withdraw(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             del self._readers[sequence]
+            self._open[sequence.request.tenant] -= 1
         self.call(partial(self.engine.abort, sequences))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        cause = None
+        cause, watchdog = None, self._watchdog
+        self.engine.pacer.enabled = True
         try:
             while self._read_inbox():
-                loop.call_soon_threadsafe(self._deliver, self.engine.step(), self.engine.stats())
+                if watchdog:
+                    watchdog.step_begins()
+                emitted = self.engine.step()
+                if watchdog and not self.engine.busy:
+                    watchdog.rest()
+                loop.call_soon_threadsafe(self._deliver, emitted, self.engine.stats())
         except BaseException as error:
             logger.exception("The engine died.")
             cause = error
             self.engine.reset()  # Its owner may use it again.
+        self.engine.pacer.enabled = False
+        if watchdog:
+            watchdog.rest()
         loop.call_soon_threadsafe(self._end, cause)
+
+    async def _end_if_hung(self, watchdog: Watchdog, thread_id: int) -> None:
+        self._end(await watchdog.watch(thread_id))
+        self._inbox.put(None)
 
     def _read_inbox(self) -> bool:
         """Makes the pending calls, and waits for one if the engine is idle. Returns False when the thread must end."""
@@ -136,7 +164,9 @@ class AsyncEngine:
                 generation.deliver(event)
 
     def _end(self, cause: BaseException | None) -> None:
-        self._cause = cause
+        self._cause = self._cause or cause
+        if self._watching:
+            self._watching.cancel()
         self._fail_all("The engine has died; the server's log has the cause.")
         self._stopped.set()
 
@@ -146,9 +176,10 @@ class AsyncEngine:
             generation.fail(message)
 
 
-def _size(request: Request) -> float:
-    """The work of preparing it, in token ids."""
-    params = request.params
-    if params.logits_processors or params.grammar or params.bad_words or params.allowed_token_ids:
-        return UNBOUNDED
-    return params.n * (length_hint(request.tokens) + len(params.logit_bias) + 64)  # 64 for the sequence itself.
+def _size(requests: list[Request]) -> int:
+    """The work of preparing them, in token ids. A sequence itself counts as 64."""
+    size = sum(length_hint(request.tokens) + 64 * request.params.n for request in requests)
+    for params in {id(request.params): request.params for request in requests}.values():
+        lists = params.logit_bias, params.stop_token_ids, params.allowed_token_ids, params.logprob_token_ids
+        size += sum(map(length_hint, (*lists, *params.bad_words)))
+    return size

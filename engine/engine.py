@@ -17,12 +17,13 @@ from trueodds.engine.fingerprint import engine_fingerprint, start_digest
 from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
-from trueodds.engine.models.loader import load_model
+from trueodds.engine.models.loader import Footprint, load_model
 from trueodds.engine.models.protocol import Capacity, Model
+from trueodds.engine.offload import stop_if_cancelled
 from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
 from trueodds.engine.scheduling.carry import Carry
-from trueodds.engine.scheduling.policy import Policy
+from trueodds.engine.scheduling.pacing import Pacer, Work
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
 from trueodds.engine.scheduling.snapshots import Snapshots
@@ -33,10 +34,12 @@ from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.noise import stream_key
 from trueodds.sampling.params import SamplingParams
 from trueodds.sampling.processors.chain import ProcessorChain
-from trueodds.sampling.steering import Steering
+from trueodds.sampling.steering import Masks, Steering
 
 # Rows that a step computes while it waits for the weights, per byte of a weight. Low, so drafts cost little anywhere.
 _ROWS_PER_WEIGHT_BYTE = 2.5
+# Multiply-adds a second, as a first guess. The pacer corrects it within a few steps.
+_CPU_SPEED, _GPU_SPEED = 1e11, 1e14
 
 
 class Engine:
@@ -74,9 +77,12 @@ class Engine:
         # Where torch only moves a few rows, its own threads would fight the kernels'.
         torch.set_num_threads(1 if model.kernels_only else threads)
 
-        self.vocab_size = model.vocab_size
+        self.vocab_size, self.shares_prefixes = model.vocab_size, model.paged
         self._formats = backend, model, dtype, config.weight_quantization
         balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
+        prices = _guess_prices(
+            model, footprint, balance, _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED
+        )
         scheduler = partial(
             Scheduler,
             blocks=plan.capacity.blocks,
@@ -86,9 +92,10 @@ class Engine:
             drafter=Drafter(balance, model.sparsity.share_read) if plan.speculation else None,
             make_carry=partial(_make_carry, model, plan.capacity),
         )
-        self._loop = StepLoop(scheduler(Policy()), runner, overlap=backend.overlap)
+        self._loop = StepLoop(scheduler(Pacer(prices)), runner, overlap=backend.overlap)
         self._warm_up()
-        self._loop.scheduler = scheduler(Policy())  # With an empty cache, and totals of 0.
+        self.pacer = Pacer(prices)
+        self._loop.scheduler = scheduler(self.pacer)  # With an empty cache, and totals of 0.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -114,25 +121,24 @@ class Engine:
 
     def prepare(self, requests: Items[Request]) -> list[Sequence]:
         """Checks the requests and builds their sequences, numbered in turn. Raises InvalidRequest."""
-        for params in {id(it.params): it.params for it in requests}.values():  # Thousands of prompts may share them.
-            params.check_token_ids(self.vocab_size)
         sequences: list[Sequence] = []
+        shared: dict[int, tuple[Masks, frozenset[int]]] = {}  # Thousands of prompts may have the same params.
         for request in map(self._checked, requests):
+            stop_if_cancelled()
             params = request.params
+            if id(params) not in shared:
+                shared[id(params)] = self._masks_and_stops(params)
+            masks, stop_ids = shared[id(params)]
             seed = secrets.randbits(63) if params.seed is None else params.seed
-            stop_ids = frozenset(params.stop_token_ids).union(
-                () if params.ignore_eos else self.checkpoint.eos_token_ids
-            )
             for choice in range(params.n):
-                steering, key = self._steering(params, seed, choice), stream_key(seed, choice)
+                steering, key = Steering(masks, self._processors(params, seed, choice)), stream_key(seed, choice)
                 sequences.append(
                     Sequence(len(sequences), request, steering, key, stop_ids, self.plan.max_model_len, self.vocab_size)
                 )
         return sequences
 
     def add(self, sequences: Items[Sequence]) -> None:
-        for sequence in sequences:
-            self._loop.scheduler.add(sequence)
+        self._loop.scheduler.add(sequences)
 
     def abort(self, sequences: Items[Sequence]) -> None:
         for sequence in sequences:
@@ -154,8 +160,8 @@ class Engine:
         self._loop.reset()
 
     def _checked(self, request: Request) -> Request:
-        """With its tokens copied as plain ints."""
-        prompt, limit = token_ids("prompt", request.tokens), self.plan.max_model_len
+        """With its tokens copied as a list of plain ints."""
+        prompt, limit = list(token_ids("prompt", request.tokens)), self.plan.max_model_len
         if len(prompt) == 0:
             raise InvalidRequest("The prompt is empty: it has no tokens.", "prompt")
         if len(prompt) + (request.params.max_tokens != 0) > limit:
@@ -170,13 +176,18 @@ class Engine:
                 raise InvalidRequest(f"prompt has token id {token}; ids run from 0 to {self.vocab_size - 1}.", "prompt")
         return replace(request, tokens=prompt)
 
-    def _steering(self, params: SamplingParams, seed: int, choice: int) -> Steering:
-        checkpoint, processors = self.checkpoint, None
-        if params.logits_processors:
-            # A greedy request repeats without a seed, so its processors must too.
-            seed = 0 if params.greedy and params.seed is None else seed
-            processors = ProcessorChain(params.logits_processors, checkpoint.tokenizer, seed, choice)
-        return Steering(params, self.vocab_size, checkpoint.eos_token_ids, checkpoint.token_limit, processors)
+    def _masks_and_stops(self, params: SamplingParams) -> tuple[Masks, frozenset[int]]:
+        params.check_token_ids(self.vocab_size)
+        endings = self.checkpoint.eos_token_ids
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else endings)
+        return Masks(params, self.vocab_size, endings, self.checkpoint.token_limit), stop_ids
+
+    def _processors(self, params: SamplingParams, seed: int, choice: int) -> ProcessorChain | None:
+        if not params.logits_processors:
+            return None
+        # A greedy request repeats without a seed, so its processors must too.
+        seed = 0 if params.greedy and params.seed is None else seed
+        return ProcessorChain(params.logits_processors, self.checkpoint.tokenizer, seed, choice)
 
     def _warm_up(self) -> None:
         """Runs each kernel once, so that no request waits for a compiler."""
@@ -186,6 +197,18 @@ class Engine:
             # The second prompt diverges from the first inside a block, so that the block copy runs too.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
                 self.generate([prompt], params)
+
+
+def _guess_prices(model: Model, footprint: Footprint, balance: float, speed: float) -> Work:
+    parameters = footprint.census.parameters
+    token = parameters / speed
+    return Work(
+        steps=balance * token,
+        tokens=token,
+        logits=model.vocab_size * model.hidden_size / speed,
+        pairs=token / (6 * model.hidden_size),  # A layer has about 12 d² weights, and a pair takes 2 d products in it.
+        context=balance * token * max(1, model.cache_shape.token_bytes) / footprint.weight_bytes,
+    )
 
 
 def _make_carry(model: Model, capacity: Capacity) -> Carry:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from trueodds.sampling.results import TokenLogprobs
 
@@ -42,6 +42,16 @@ class Completion:
         token_ids = [event.token_id for event in events if event.token_id is not None]
         logprobs = [event.logprobs for event in events if event.logprobs is not None] or None
         return cls(token_ids, logprobs, first.prompt_logprobs, last.finish_reason, last.error, last.cached_tokens)
+
+
+class Timings(NamedTuple):
+    """How a sequence that got a row spent its time, in seconds."""
+
+    prompt_tokens: int
+    generated: int
+    queued: float  # Until its first row.
+    prefill: float  # From then to its first token.
+    decode: float
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
-from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.engine.events import FinishReason, Timings, TokenEvent
 from trueodds.engine.scheduling.sequence import Sequence
 
 
@@ -17,6 +17,11 @@ class Observer(Protocol):
     def next_token(self, seconds: float) -> None: ...
 
     def finished(self, reason: FinishReason | Literal["abort"], seconds: float) -> None: ...
+
+    def ran(self, timings: Timings) -> None: ...
+
+    def longest_choice(self, generated: int) -> None:
+        """Once for a request, when its last sequence has ended."""
 
 
 class Generation:
@@ -36,7 +41,12 @@ class Generation:
         self._unread: list[TokenEvent] = []
         self._changed = asyncio.Event()
         self._started = time.perf_counter()
-        self._last_token: dict[int, float] = {}
+        self._tokens: dict[
+            int, tuple[int, float, float]
+        ] = {}  # By index: their count, and the first's and last's time.
+        self._longest = 0
+        # Called with each event as it arrives, read or not.
+        self.on_event: Callable[[TokenEvent], None] = lambda event: None
 
     def __aiter__(self) -> Self:
         return self
@@ -57,16 +67,18 @@ class Generation:
 
     def deliver(self, event: TokenEvent) -> None:
         if self._observer is not None and event.token_id is not None:
-            now, last = time.perf_counter(), self._last_token.get(event.index)
-            self._last_token[event.index] = now
-            if last is None:
-                self._observer.first_token(now - self._started)
-            else:
+            now = time.perf_counter()
+            count, first, last = self._tokens.get(event.index, (0, now, now))
+            self._tokens[event.index] = count + 1, first, now
+            if count:
                 self._observer.next_token(now - last)
+            else:
+                self._observer.first_token(now - self._started)
         self._unread.append(event)
         self._changed.set()
         if event.finish_reason is not None:
             self._close([event.index], event.finish_reason)
+        self.on_event(event)
         if len(self._unread) > self._max_unread:
             self.fail(f"The client left more than {self._max_unread} tokens unread (AsyncEngine.max_unread_tokens).")
 
@@ -75,9 +87,21 @@ class Generation:
         self._close(list(self._open), "error")
 
     def _close(self, indices: list[int], reason: FinishReason | Literal["abort"]) -> None:
-        if indices:
-            self._withdraw([self._open.pop(index) for index in indices])
-            self._changed.set()
+        if not indices:
+            return
+        sequences = [self._open.pop(index) for index in indices]
+        self._withdraw(sequences)
+        self._changed.set()
         if self._observer is not None:
-            for _ in indices:
-                self._observer.finished(reason, time.perf_counter() - self._started)
+            for sequence in sequences:
+                self._report(self._observer, sequence, reason)
+            if not self._open:
+                self._observer.longest_choice(self._longest)
+
+    def _report(self, observer: Observer, sequence: Sequence, reason: FinishReason | Literal["abort"]) -> None:
+        now, admitted = time.perf_counter(), sequence.admitted_at
+        observer.finished(reason, now - self._started)
+        if admitted:
+            count, first, last = self._tokens.pop(sequence.index, (0, now, now))
+            self._longest = max(self._longest, count)
+            observer.ran(Timings(sequence.prompt_len, count, admitted - self._started, first - admitted, last - first))

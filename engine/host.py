@@ -20,12 +20,19 @@ def usable_cores() -> int:
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, *shares))
 
 
+def held_memory() -> int:
+    """This process's resident bytes, less mapped files: those are page cache, which the kernel can drop."""
+    import psutil
+
+    process = psutil.Process().memory_info()
+    return int(process.rss - getattr(process, "shared", 0))
+
+
 def free_memory(own_limit: int | None = None) -> int:
     """Bytes that this process can still take. `own_limit` also counts what it holds already."""
     import psutil
 
-    process = psutil.Process().memory_info()
-    held = process.rss - getattr(process, "shared", 0)  # Mapped files are page cache, which the kernel can drop.
+    held = held_memory()
     room = [int(psutil.virtual_memory().available), *([] if own_limit is None else [own_limit - held])]
     for group in _groups("memory"):
         words = _read(group / "memory.stat").split()

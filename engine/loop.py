@@ -1,5 +1,7 @@
 """The engine's step: schedule, launch, read, commit."""
 
+import time
+
 from trueodds.engine.runner import Launch, Runner
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Emitted
@@ -12,12 +14,15 @@ class StepLoop:
         self._runner = runner
         self._overlap = overlap
         self._in_flight: Launch | None = None
+        self._begun = 0.0  # When the device began the step that is read next.
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        return bool(self.scheduler.queue.tenants or self._in_flight)
 
     def step(self) -> Emitted:
+        if self._in_flight is None:
+            self._begun = time.perf_counter()
         schedule = self.scheduler.schedule()
         launch = self._runner.launch(schedule)
         emitted = self._finish(self._in_flight) if self._in_flight else []
@@ -38,5 +43,7 @@ class StepLoop:
             events, further = self.scheduler.accept_tokens(drawn)
             emitted += events
             drawn = launch.draw(further)()
+        begun, self._begun = self._begun, time.perf_counter()
+        self.scheduler.learn(launch.schedule, self._begun - begun, launch.drawing)
         self.scheduler.commit(launch.schedule)
         return emitted

@@ -14,7 +14,7 @@ from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.loader import Footprint
 from trueodds.engine.models.protocol import Capacity, Model, Sizes
-from trueodds.engine.scheduling.scheduler import MAX_CACHED_ALTERNATIVES
+from trueodds.engine.scheduling.builder import MAX_CACHED_ALTERNATIVES
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Kernels
 
@@ -47,6 +47,7 @@ class MemoryPlan:
     capacity: Capacity
     speculation: bool
     summary: tuple[tuple[str, str], ...]  # For people: titles, each with its line.
+    host_bytes: int = 0  # What the cache and the steps will add to the host's memory, at most.
 
 
 def check_config(config: EngineConfig) -> None:
@@ -85,7 +86,7 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
     """Before the weights are loaded."""
     device, weight_bytes = kernels.device, footprint.weight_bytes
     free = _free_bytes(config, device)
-    sizes = f"The weights need {_size(weight_bytes)} and {_is_free(config, device, free)}"
+    sizes = f"The weights need {size_text(weight_bytes)} and {_is_free(config, device, free)}"
     if weight_bytes > free:
         remedy = "a smaller model"
         if device.type != "cpu" and kernels.dtype == torch.float32:
@@ -126,13 +127,18 @@ def make_plan(
         ("Speculation", "n-gram lookup" if speculation else "off"),
         ("Same bits", _same_bits(model.kernels_only, kernels.batch_invariant, config.exact or on_cpu)),
     )
-    return MemoryPlan(min(context, fits), sequences, tokens, defaults.score_rows, capacity, speculation, summary)
+    host_bytes = capacity.blocks * BLOCK_SIZE * _SCORE_BYTES
+    if on_cpu:
+        cache_bytes = capacity.blocks * needs.block_bytes + (capacity.pages + capacity.states) * needs.slot_bytes
+        host_bytes = cache_bytes + _working_bytes(config, kernels.device, model)
+    length = min(context, fits)
+    return MemoryPlan(length, sequences, tokens, defaults.score_rows, capacity, speculation, summary, host_bytes)
 
 
 def describe_weights(checkpoint: Checkpoint, kernels: Kernels[Any, Any], footprint: Footprint) -> list[tuple[str, str]]:
     """The plan's lines about them."""
     census, size, tuned = footprint
-    line = f"{census.parameters / 1e6:,.0f} M parameters, {census.describe(kernels)}, {_size(size)}"
+    line = f"{census.parameters / 1e6:,.0f} M parameters, {census.describe(kernels)}, {size_text(size)}"
     lines = [("Weights", line if tuned else f"{line} or more")]  # torch may hold some wider.
     if checkpoint.is_gguf:
         lines.insert(0, ("File", checkpoint.path.name))
@@ -148,19 +154,25 @@ def _batch_limits(config: EngineConfig, device: torch.device) -> tuple[_Defaults
     return defaults, tokens, config.max_num_seqs or min(defaults.sequences, tokens)
 
 
+def _working_bytes(config: EngineConfig, device: torch.device, model: Sizes) -> int:
+    """A step's logits and activations, generously."""
+    defaults, tokens, sequences = _batch_limits(config, device)
+    logits = max(sequences, defaults.score_rows) * model.vocab_size
+    return 4 * (defaults.words_per_logit * logits + 24 * tokens * model.hidden_size)
+
+
 def _divide_memory(
     config: EngineConfig, kernels: Kernels[Any, Any], model: Sizes, context: int, free: int
 ) -> tuple[CacheNeeds, Capacity]:
     on_cpu = kernels.device.type == "cpu"
-    defaults, tokens, sequences = _batch_limits(config, kernels.device)
+    _, tokens, sequences = _batch_limits(config, kernels.device)
     beside_kv = model.hidden_size * kernels.dtype.itemsize + _SCORE_BYTES * on_cpu
     needs = CacheNeeds(model.cache_shape, model.paged, beside_kv, context, tokens, sequences, config.max_num_seqs)
-    logits = max(sequences, defaults.score_rows) * model.vocab_size
-    working = 4 * (defaults.words_per_logit * logits + 24 * tokens * model.hidden_size)  # Activations, generously.
+    working = _working_bytes(config, kernels.device, model)
     if config.kv_cache_memory is not None:
         if (total := config.kv_cache_memory) > free:
             raise StartupError(
-                f"EngineConfig.kv_cache_memory is {_size(total)}, but {_is_free(config, kernels.device, free)}."
+                f"EngineConfig.kv_cache_memory is {size_text(total)}, but {_is_free(config, kernels.device, free)}."
             )
     elif on_cpu:  # The rest is for requests, replies and whatever else runs on the machine.
         total = min(max(0, free - working) * 2 // 3, max(_CPU_CACHE_BYTES, needs.comfortable_bytes))
@@ -170,20 +182,20 @@ def _divide_memory(
     if (fits := needs.longest(capacity)) < (config.max_model_len or min(context, BLOCK_SIZE)):
         setting = "kv_cache_memory" if on_cpu or config.kv_cache_memory else "gpu_memory_utilization"
         state_bytes = model.cache_shape.state_bytes
-        states = f", with {capacity.states:,} recurrent states of {_size(state_bytes)}" if state_bytes else ""
+        states = f", with {capacity.states:,} recurrent states of {size_text(state_bytes)}" if state_bytes else ""
         raise StartupError(
-            f"Too little memory: the KV cache holds {fits} tokens in {_size(total)}, and a context of {context} needs "
-            f"{_size(needs.least_bytes)}{states}. Raise EngineConfig.{setting}, free some memory, or lower "
-            "EngineConfig.max_model_len or EngineConfig.max_num_seqs."
+            f"Too little memory: the KV cache holds {fits} tokens in {size_text(total)}, and a context of "
+            f"{context} needs {size_text(needs.least_bytes)}{states}. Raise EngineConfig.{setting}, free some memory, "
+            "or lower EngineConfig.max_model_len or EngineConfig.max_num_seqs."
         )
     return needs, capacity
 
 
 def _cache_lines(needs: CacheNeeds, capacity: Capacity, kv_dtype: torch.dtype) -> Iterator[tuple[str, str]]:
     blocks, pages, states = capacity
-    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {_size(blocks * needs.block_bytes)}, {_name(kv_dtype)}"
+    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {size_text(blocks * needs.block_bytes)}, {_name(kv_dtype)}"
     if pages:
-        size = _size(pages * needs.slot_bytes)
+        size = size_text(pages * needs.slot_bytes)
         yield (
             "Windows' KV",
             f"{pages * BLOCK_SIZE:,} tokens in {size}; a sequence holds its last {needs.shape.window:,}",
@@ -192,7 +204,7 @@ def _cache_lines(needs: CacheNeeds, capacity: Capacity, kv_dtype: torch.dtype) -
         users = "running sequences and the prefix cache" if needs.paged else "running sequences"
         yield (
             "Recurrent state",
-            f"{states:,} of {_size(needs.slot_bytes)} in {_size(states * needs.slot_bytes)}, for {users}",
+            f"{states:,} of {size_text(needs.slot_bytes)} in {size_text(states * needs.slot_bytes)}, for {users}",
         )
 
 
@@ -206,8 +218,8 @@ def _free_bytes(config: EngineConfig, device: torch.device) -> int:
 
 def _is_free(config: EngineConfig, device: torch.device, free: int) -> str:
     limit = config.cpu_memory if device.type == "cpu" else None
-    share = f" in this replica's {_size(limit)} (EngineConfig.cpu_memory)" if limit else ""
-    return f"{_size(free)} of memory is free{share}"
+    share = f" in this replica's {size_text(limit)} (EngineConfig.cpu_memory)" if limit else ""
+    return f"{size_text(free)} of memory is free{share}"
 
 
 def _same_bits(kernels_only: bool, invariant: bool, asked: bool) -> str:
@@ -222,7 +234,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     if count >= GIB:
         return f"{count / GIB:.1f} GiB"
     return f"{count / MIB:.3g} MiB" if count < 100 * MIB else f"{count // MIB} MiB"

@@ -12,11 +12,14 @@ Params = SamplingParams | Sequence[SamplingParams]  # One for all prompts, or on
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One prompt. Each of its `params.n` choices runs as a sequence."""
+    """One prompt. Each of its `params.n` choices runs as a sequence. Prompts submitted together share one turn."""
 
     tokens: Sequence[int]
     params: SamplingParams
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
+    tenant: str = ""  # The engine is shared evenly among tenants.
+    priority: int = 0  # Within a tenant, the lower goes first.
+    streamed: bool = True  # Someone waits for each token, so the steps are kept short while it decodes.
 
 
 def requests_for(prompts: Prompts, params: Params, cache_salt: str = "") -> list[Request]:

@@ -1,5 +1,6 @@
 """Runs a scheduled step on the device: forward pass, scores, draws. It reads sequences, and changes none."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Launch:
     scores: list[tuple[list[Score], PendingSamples]]
     drawn: PendingDraws
     draw: Callable[[list[Draw]], PendingDraws]  # Draws at drafted positions, from this step's logits.
+    drawing: float  # The host's seconds on the draws, and on the new rows' settings.
 
 
 class Runner:
@@ -60,7 +62,9 @@ class Runner:
     def launch(self, schedule: Schedule) -> Launch:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Triton launches on the thread's card, and a new thread has the first.
+        started = time.perf_counter()
         self._write_state(schedule)
+        settled = time.perf_counter()
         if schedule.copies:
             self._copy_blocks(schedule.copies)
         if schedule.page_copies:
@@ -78,7 +82,9 @@ class Runner:
         first_rows = accumulate((len(draw.slots) for draw in schedule.draws), initial=logits.shape[0] - len(drawn))
         offsets = {draw.sequence: row - draw.position for draw, row in zip(schedule.draws, first_rows, strict=False)}
         draw = partial(self._draw, logits, offsets)
-        return Launch(schedule, scores, draw(schedule.draws), draw)
+        computed = time.perf_counter()
+        pending = draw(schedule.draws)
+        return Launch(schedule, scores, pending, draw, settled - started + time.perf_counter() - computed)
 
     def collect(self, launch: Launch) -> tuple[Scored, Drawn]:
         """Waits for a step's results."""

@@ -22,30 +22,70 @@ class Processors(Protocol):
     def explain(self, fault: int) -> str: ...
 
 
-class Steering:
-    """It outlives a preemption. For each generated token: call `mask`, run the `processors`, then call `accept`."""
+class Masks:
+    """What one `SamplingParams` masks by itself. All the sequences that have those share it."""
 
     def __init__(
-        self,
-        params: SamplingParams,
-        vocab_size: int,
-        eos_token_ids: Collection[int],
-        token_limit: int | None = None,
-        processors: Processors | None = None,
+        self, params: SamplingParams, vocab_size: int, eos_token_ids: Collection[int], token_limit: int | None = None
     ) -> None:
-        """Raises InvalidRequest if the masks can leave no token."""
-        self._params = params
+        """Raises InvalidRequest if they can leave no token."""
+        self.params = params
         self._vocab_size = vocab_size
         # A checkpoint may name an end-of-sequence id that it has no logit for.
         self._endings = [token for token in (*eos_token_ids, *params.stop_token_ids) if 0 <= token < vocab_size]
         self._refuse_dead_end(min(token_limit or vocab_size, vocab_size))
+        # The last ids of the longer bad words, by the length and then the ids of what comes before.
+        self._bad_word_ends: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+        for *start, last in params.bad_words:
+            if start:
+                self._bad_word_ends[len(start)][tuple(start)].append(last)
+        self.need_tokens = bool(self._bad_word_ends)
+
+    def after(self, tokens: Sequence[int], prompt_len: int) -> NDArray[np.int32]:
+        """The allowed ids, less those that are a bad word, or would complete one that began in the output."""
+        completing = [
+            token
+            for length, last_ids in self._bad_word_ends.items()
+            if length <= len(tokens) - prompt_len
+            for token in last_ids.get(tuple(tokens[-length:]), ())
+        ]
+        return self._standing & ~bitmask(completing, self._vocab_size) if completing else self._standing
+
+    @cached_property
+    def no_ending(self) -> NDArray[np.int32]:
+        return bitmask(np.delete(np.arange(self._vocab_size), self._endings), self._vocab_size)
+
+    @cached_property
+    def _standing(self) -> NDArray[np.int32]:
+        allowed, size = self.params.allowed_token_ids, self._vocab_size
+        mask = np.full(mask_words(size), -1, np.int32) if allowed is None else bitmask(allowed, size)
+        return mask & ~bitmask([word[0] for word in self.params.bad_words if len(word) == 1], size)
+
+    def _refuse_dead_end(self, token_limit: int) -> None:
+        params = self.params
+        allowed = params.allowed_token_ids or range(token_limit)
+        field = "allowed_token_ids" if params.allowed_token_ids else "bad_words"
+        banned = {word[0] for word in params.bad_words if len(word) == 1}
+
+        def leaves_none(masked: Collection[int]) -> bool:
+            return all(token in masked or token >= token_limit for token in allowed)
+
+        if leaves_none(()):
+            raise InvalidRequest(f"allowed_token_ids has only padding: the tokenizer ends at {token_limit - 1}.", field)
+        if leaves_none(banned):
+            raise InvalidRequest("bad_words bans every allowed token.", field)
+        if params.min_tokens and params.grammar is None and leaves_none({*banned, *self._endings}):
+            raise InvalidRequest("min_tokens cannot be met: every allowed token ends the reply.", "min_tokens")
+
+
+class Steering:
+    """It outlives a preemption. For each generated token: call `mask`, run the `processors`, then call `accept`."""
+
+    def __init__(self, masks: Masks, processors: Processors | None = None) -> None:
+        self._masks, self._params = masks, (params := masks.params)
         self.processors = processors
         # Whether the next draw must wait for the last token to reach the host.
-        self.needs_tokens = (
-            bool(params.logits_processors)
-            or params.grammar is not None
-            or any(len(word) > 1 for word in params.bad_words)
-        )
+        self.needs_tokens = bool(params.logits_processors) or params.grammar is not None or masks.need_tokens
         self._masked = bool(params.allowed_token_ids or params.bad_words or params.grammar is not None)
 
     def mask(self, tokens: Sequence[int], prompt_len: int, generated: int) -> NDArray[np.int32] | None:
@@ -56,15 +96,13 @@ class Steering:
         too_short = generated < self._params.min_tokens
         if not (self._masked or too_short):
             return None
-        mask = self._standing_mask
-        if completing := self._completing_bad_words(tokens, prompt_len):
-            mask = mask & ~bitmask(completing, self._vocab_size)
+        mask = self._masks.after(tokens, prompt_len)
         if self._matcher is not None:
             grammatical = np.empty_like(mask)
             self._matcher.fill_mask(grammatical)
             mask = mask & grammatical
         if too_short:
-            unfinished = mask & self._no_ending_mask
+            unfinished = mask & self._masks.no_ending
             if self._matcher is None or unfinished.any():  # A grammar that can only end outranks min_tokens.
                 return unfinished
         return mask
@@ -82,52 +120,7 @@ class Steering:
             return "No token is left to draw: allowed_token_ids, bad_words, min_tokens and the grammar mask them all."
         return "The logits hold NaN or infinity, so no token can be drawn."
 
-    def _refuse_dead_end(self, token_limit: int) -> None:
-        params = self._params
-        allowed = params.allowed_token_ids or range(token_limit)
-        field = "allowed_token_ids" if params.allowed_token_ids else "bad_words"
-        banned = {word[0] for word in params.bad_words if len(word) == 1}
-
-        def leaves_none(masked: Collection[int]) -> bool:
-            return all(token in masked or token >= token_limit for token in allowed)
-
-        if leaves_none(()):
-            raise InvalidRequest(f"allowed_token_ids has only padding: the tokenizer ends at {token_limit - 1}.", field)
-        if leaves_none(banned):
-            raise InvalidRequest("bad_words bans every allowed token.", field)
-        if params.min_tokens and params.grammar is None and leaves_none({*banned, *self._endings}):
-            raise InvalidRequest("min_tokens cannot be met: every allowed token ends the reply.", "min_tokens")
-
-    def _completing_bad_words(self, tokens: Sequence[int], prompt_len: int) -> list[int]:
-        """The ids that would complete a bad word which began in the output."""
-        return [
-            token
-            for length, last_ids in self._bad_word_ends.items()
-            if length <= len(tokens) - prompt_len
-            for token in last_ids.get(tuple(tokens[-length:]), ())
-        ]
-
-    # What follows is made at the first draw, so that a waiting sequence holds none of it.
-
     @cached_property
     def _matcher(self) -> GrammarMatcher | None:
+        """Made at the first draw, so that a waiting sequence holds none."""
         return None if self._params.grammar is None else self._params.grammar.start()
-
-    @cached_property
-    def _standing_mask(self) -> NDArray[np.int32]:
-        allowed, size = self._params.allowed_token_ids, self._vocab_size
-        mask = np.full(mask_words(size), -1, np.int32) if allowed is None else bitmask(allowed, size)
-        return mask & ~bitmask([word[0] for word in self._params.bad_words if len(word) == 1], size)
-
-    @cached_property
-    def _no_ending_mask(self) -> NDArray[np.int32]:
-        return bitmask(np.delete(np.arange(self._vocab_size), self._endings), self._vocab_size)
-
-    @cached_property
-    def _bad_word_ends(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
-        """The last ids of the longer bad words, by the length and then the ids of what comes before."""
-        ends: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
-        for *start, last in self._params.bad_words:
-            if start:
-                ends[len(start)][tuple(start)].append(last)
-        return ends

@@ -1,5 +1,6 @@
 """The sampler's columns of the state table."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,6 +57,8 @@ class SamplingTable:
         self.last_token = state.add_column(1)
         self.adjustments: Adjustments | None = None  # Made when a row first needs it.
         self.named_ids: dict[int, NDArray[np.int32]] = {}  # `logprob_token_ids`, by row
+        # The last `logit_bias` as arrays, since a request's choices come one after another.
+        self._bias: tuple[weakref.ref[SamplingParams], NDArray[np.int64], NDArray[np.float32]] | None = None
         # The mirror by field name: asking the device's copy would force a sync.
         self.host = self.settings.host.view(SETTINGS)[:, 0]
 
@@ -90,11 +93,17 @@ class SamplingTable:
         if self.adjustments is None:
             widths = (mask_words(self.vocab_size), self.vocab_size, self.vocab_size)
             self.adjustments = Adjustments(*map(self.state.add_column, widths))
-        biased, prompted, drawn = (np.array(ids, np.int64) for ids in (list(params.logit_bias), prompt, output))
-        marked = np.unique(np.concatenate([biased, prompted, drawn]))
-        bias = np.zeros(len(marked), np.float32)
-        bias[np.searchsorted(marked, biased)] = list(params.logit_bias.values())
-        counts = 2 * np.bincount(np.searchsorted(marked, drawn), minlength=len(marked)) + np.isin(marked, prompted)
-        self.adjustments.marks.write(row, np.arange(mask_words(self.vocab_size)), bitmask(marked, self.vocab_size))
-        self.adjustments.bias.write(row, marked, bias.view(np.int32))
-        self.adjustments.counts.write(row, marked, counts)
+        if self._bias is None or self._bias[0]() is not params:
+            given = params.logit_bias
+            ids, values = np.fromiter(given, np.int64, len(given)), np.fromiter(given.values(), np.float32, len(given))
+            self._bias = weakref.ref(params), ids, values
+        _, biased, biases = self._bias
+        prompted, drawn = np.array(prompt, np.int64), np.array(output, np.int64)
+        marked, table = np.concatenate([biased, prompted, drawn]), self.adjustments
+        table.marks.write(row, np.arange(mask_words(self.vocab_size)), bitmask(marked, self.vocab_size))
+        table.bias.write(row, marked, 0)
+        table.bias.write(row, biased, biases.view(np.int32))
+        table.counts.write(row, marked, 0)
+        table.counts.write(row, prompted, 1)
+        counted, counts = np.unique(drawn, return_counts=True)
+        table.counts.write(row, counted, table.counts.host[row, counted] + 2 * counts)

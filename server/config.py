@@ -37,6 +37,9 @@ class Limits:
     max_stored_response_bytes: int = 64 * 2**20
     max_waiting_sequences: int = 4096
     max_unread_tokens: int = 65_536  # Held for a client that has stopped reading.
+    max_request_memory: int | None = None  # For all open requests. None is what the engine's plan leaves.
+    max_memory_per_key: int | None = None
+    max_requests_per_key: int | None = None
 
     def describe(self, limit: str) -> str:
         """How a refusal names a limit: "the limit is 128 (--max-n)"."""
@@ -57,4 +60,5 @@ class ServerConfig:
     template_date: datetime | None = None  # What a template's `strftime_now` prints, in place of the time in UTC.
     ignore_foreign_fields: bool = False
     trust_special_tokens: bool = False
+    step_timeout: float = 120.0
     limits: Limits = field(default_factory=Limits)

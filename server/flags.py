@@ -174,6 +174,9 @@ class ServeFlags:
     drain_timeout: Annotated[
         float, _operation("How long open requests may run after SIGTERM.", min=0, metavar="SECONDS")
     ] = 25.0  # Below the 30 s after which Kubernetes kills by default.
+    step_timeout: Annotated[
+        float, _operation("A step that takes this long has hung: the server logs its stack, and exits.", **_SECONDS)
+    ] = ServerConfig.step_timeout
     log_format: Annotated[Literal["text", "json"], _operation("The form of the log, on standard error.")] = "text"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
@@ -211,6 +214,11 @@ class ServeFlags:
     max_unread_tokens: Annotated[int, _limit("Tokens held for a client that has stopped reading.", **_COUNT)] = (
         Limits.max_unread_tokens
     )
+    max_request_memory: Annotated[
+        int | None, _limit("All open requests' bodies and unread output. Default: from what is free.", **_bytes())
+    ] = None
+    max_memory_per_key: Annotated[int | None, _limit("One API key's part of that. Default: any.", **_bytes())] = None
+    max_requests_per_key: Annotated[int | None, _limit("One API key's open requests. Default: any.", **_COUNT)] = None
 
     def __post_init__(self) -> None:
         if not all(re.fullmatch(r"\S+", key) for key in self.api_key or ()):

@@ -1,21 +1,116 @@
-"""The scheduler's choices: who goes next, with how many tokens, and who is preempted."""
+"""Shares rows and blocks: among tenants, and within a tenant among requests. It never affects which tokens come."""
 
-from collections.abc import Sequence as Items
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
+from trueodds.engine.scheduling.queue import Group, Queue, Tenant
 from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.ops.paging import blocks_for
+
+# After so many others were admitted ahead of the request that has waited longest, it is next, whatever its size or
+# priority.
+MAX_OVERTAKEN = 32
+
+Measure = Callable[[Sequence], int]
+
+
+def in_rows(sequence: Sequence) -> int:
+    return 1
+
+
+def in_blocks(sequence: Sequence) -> int:
+    return blocks_for(len(sequence.tokens))
+
+
+def is_overdue(group: Group) -> bool:
+    return group.overtaken >= MAX_OVERTAKEN and not group.running
 
 
 class Policy:
-    """First come, first served. A policy affects timing only, never which tokens are generated."""
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
 
-    def next_to_admit(self, waiting: Items[Sequence]) -> Sequence:
-        """`waiting` has the preempted sequences, and then the new ones as they arrived."""
-        return waiting[0]
+    @property
+    def overdue(self) -> Group | None:
+        """Nobody else may take a free row or block before it has."""
+        group = self._queue.longest_waiting
+        return group if group is not None and is_overdue(group) else None
 
-    def token_share(self, sequence: Sequence, budget: int, behind: int) -> int:
-        """How much of the step's `budget` it may take, from 1 to what leaves a token for each one `behind` it."""
-        return budget - behind
+    def next_to_admit(self, refusals: Counter[Tenant]) -> Group | None:
+        """Of the tenant with the fewest rows. After one refusal its shortest prompt has a try, and after two none."""
+        tenants = [it for it in self._queue.tenants.values() if refusals[it] < 2]
+        groups = [group for it in tenants for group in (_shortest(it) if refusals[it] else _foremost(it))]
+        return min(groups, key=lambda it: (it.tenant.rows, it.arrival), default=None)
 
-    def next_to_preempt(self, behind: Items[Sequence]) -> Sequence:
-        """One of those that were admitted after the sequence that needs blocks. They are listed oldest first."""
-        return behind[-1]
+    def displaced_by(self, claimant: Group, measure: Measure) -> Iterator[Sequence]:
+        """The sequences that owe their place to the claimant's next, in the order in which they would give it up."""
+        held, need, own = _Holdings(self._queue, measure), measure(claimant.waiting[0]), claimant.tenant
+
+        def owes(group: Group, richer: Group | Tenant, poorer: Group | Tenant) -> bool:
+            """Only if the two would not change places, so that nothing is taken back."""
+            return held.amount[richer] - measure(held.running[group][-1]) >= held.amount[poorer] + need
+
+        def next_debtor() -> Group | None:
+            if (richest := held.richest(it for it in self._queue.tenants.values() if it is not own)) is not None:
+                group = held.weakest(richest.seated)
+                if group and (owes(group, richest, own) or (is_overdue(claimant) and len(held.running[group]) > 1)):
+                    return group
+            if (group := held.weakest(it for it in own.seated if it is not claimant)) is None:
+                return None
+            fair = is_overdue(claimant) or (group.priority == claimant.priority and owes(group, group, claimant))
+            return group if held.rank(group) > claimant.priority or (fair and len(held.running[group]) > 1) else None
+
+        while (debtor := next_debtor()) is not None:
+            yield held.pop(debtor)
+
+    def next_to_preempt(self) -> Sequence:
+        """Who gives up its blocks when a running sequence needs one more."""
+        held, tenants = _Holdings(self._queue, in_blocks), self._queue.tenants.values()
+        if (richest := held.richest(tenants)) is not None and (group := held.weakest(richest.seated)) is not None:
+            return group.running[-1]
+        return max((group for it in tenants for group in it.seated), key=lambda it: it.arrival).running[-1]
+
+
+def _foremost(tenant: Tenant) -> list[Group]:
+    claimants = [*tenant.unseated[:1], *(it for it in tenant.seated if it.claims and it.waiting)]
+    return sorted(claimants, key=lambda it: (it.priority, len(it.running), it.arrival))[:1]
+
+
+def _shortest(tenant: Tenant) -> list[Group]:
+    return [min(tenant.unseated, key=lambda it: len(it.waiting[0].tokens))] if tenant.unseated else []
+
+
+class _Holdings:
+    """What each tenant and group holds, and would hold after some preemptions.
+
+    Size counts only against those with several rows: otherwise a long sequence might never finish.
+    """
+
+    def __init__(self, queue: Queue, measure: Measure) -> None:
+        self._measure = measure
+        self._rows = {tenant: tenant.rows for tenant in queue.tenants.values()}
+        self.running = {group: list(group.running) for tenant in self._rows for group in tenant.seated}
+        self.amount: Counter[Group | Tenant] = Counter()
+        for group, sequences in self.running.items():
+            self.amount[group] = sum(map(measure, sequences))
+            self.amount[group.tenant] += self.amount[group]
+
+    def richest(self, tenants: Iterable[Tenant]) -> Tenant | None:
+        return max((it for it in tenants if self._rows[it] > 1), key=self.amount.__getitem__, default=None)
+
+    def weakest(self, groups: Iterable[Group]) -> Group | None:
+        def weakness(group: Group) -> tuple[float, int, int]:
+            return self.rank(group), self.amount[group] * (len(self.running[group]) > 1), group.arrival
+
+        return max((it for it in groups if self.running[it]), key=weakness, default=None)
+
+    def rank(self, group: Group) -> float:
+        """Its priority. A row that was overdue is not taken away again."""
+        return -math.inf if group.overtaken >= MAX_OVERTAKEN and len(self.running[group]) == 1 else group.priority
+
+    def pop(self, group: Group) -> Sequence:
+        sequence = self.running[group].pop()
+        self._rows[group.tenant] -= 1
+        self.amount.subtract(dict.fromkeys((group, group.tenant), self._measure(sequence)))
+        return sequence

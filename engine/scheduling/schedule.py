@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trueodds.engine.scheduling.carry import Placement
+from trueodds.engine.scheduling.pacing import Work
 from trueodds.engine.scheduling.prefix_cache import Score
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.sampling.errors import SteeringFault
@@ -41,6 +42,7 @@ class Schedule:
     scores: list[tuple[int, Score]] = field(default_factory=list)  # Each with the slot of its hidden state.
     draws: list[Draw] = field(default_factory=list)
     scored_only: list[Sequence] = field(default_factory=list)  # They end with this step, without a token.
+    work: Work = field(default_factory=Work)
 
 
 Scored = list[tuple[Score, Sample]]

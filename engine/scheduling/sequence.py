@@ -1,5 +1,7 @@
 """One choice of one prompt, from its arrival to its last event. Only the scheduler changes it."""
 
+from typing import cast
+
 from trueodds.engine.events import FinishReason, TokenEvent
 from trueodds.engine.request import Request
 from trueodds.engine.scheduling.prefix_cache import BlockTable, Score
@@ -23,10 +25,11 @@ class Sequence:
         vocab_size: int,
     ) -> None:
         self.index = index
+        self.request = request
         self.params = params = request.params
         self.steering = steering
         self.noise_key = noise_key
-        self.tokens = list(request.tokens)
+        self.tokens = cast(list[int], request.tokens)  # The prompt's choices share one list until they draw.
         self.prompt_len = len(self.tokens)
         wanted = max_model_len if params.max_tokens is None else params.max_tokens
         self.max_length = min(self.prompt_len + wanted, max_model_len)
@@ -38,6 +41,8 @@ class Sequence:
         self.block_table = BlockTable(request.cache_salt)
         self.scores: list[Score] = []
         self.in_flight = 0  # Its events that are scheduled, and not yet read from the device.
+        self.decoding = False  # It has a row, and its next event takes one token.
+        self.admitted_at = 0.0  # When it first got a row, by `time.perf_counter`.
         self.counted = 0  # Prompt tokens in the statistics so far, so that preemption counts none twice.
         self.cached_tokens = 0
         self.finished = False
@@ -91,6 +96,8 @@ class Sequence:
         if sample.fault:
             raise SteeringFault(self.steering.explain(sample.fault))
         self.steering.accept(sample.token_id)
+        if not self.generated:
+            self.tokens = self.tokens.copy()
         self.tokens.append(sample.token_id)
         full = len(self.tokens) >= self.max_length
         reason: FinishReason | None = "stop" if sample.token_id in self._stop_ids else "length" if full else None

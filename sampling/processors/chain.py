@@ -3,8 +3,10 @@
 import inspect
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,12 @@ class ProcessorChain:
             LEFT_NO_TOKEN: "left no token to draw (it cannot bring back a masked one).",
         }
         return f"Logits processor {self._names[place - 1]!r} {deeds[kind]}"
+
+
+def processor_running_in(frame: FrameType) -> str | None:
+    """The name of the processor that a thread is in, from its innermost frame."""
+    runs = (each for each, _ in traceback.walk_stack(frame) if each.f_code is ProcessorChain._run.__code__)
+    return next((run.f_locals.get("name") for run in runs), None)
 
 
 def supplied_to(factory: ProcessorFactory, available: dict[str, Any]) -> dict[str, Any]:

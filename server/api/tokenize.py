@@ -7,6 +7,8 @@ from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.scoring import DetokenizeRequest, TokenizeRequest
 
+_COPIES_OF_TEXT = 12  # As bytes, as characters of up to four bytes, and as JSON with its escapes.
+
 
 async def tokenize(body: TokenizeRequest, caller: Caller, pipeline: Pipeline) -> Json:
     ids = await offload(caller.size, lambda: pipeline.token_ids(prompt_of(body, pipeline), must_fit=False, closed=True))
@@ -17,5 +19,6 @@ async def tokenize(body: TokenizeRequest, caller: Caller, pipeline: Pipeline) ->
 
 
 async def detokenize(body: DetokenizeRequest, caller: Caller, pipeline: Pipeline) -> Json:
-    await offload(caller.size, pipeline.vocabulary.check_ids, body.tokens, "tokens")
-    return {"prompt": await offload(caller.size, pipeline.vocabulary.decode, body.tokens)}
+    size = await offload(caller.size, pipeline.vocabulary.text_bytes, body.tokens, "tokens")
+    caller.hold.take(size * _COPIES_OF_TEXT)
+    return {"prompt": await offload(max(size, caller.size), pipeline.vocabulary.decode, body.tokens)}

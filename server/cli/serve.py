@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # A processor that never returns must not keep the process alive.
 _LAST_STEP_SECONDS = 2
+# For so long after the engine's death, /health and new requests get a 503.
+_NOTICE_SECONDS = 2
 
 
 def serve(flags: ServeFlags) -> int:
@@ -27,7 +29,7 @@ def serve(flags: ServeFlags) -> int:
     warn_if_exposed(flags)
     metrics = Metrics(flags.model_name)
     app = load_app(flags, metrics)
-    guarded = GuardedApp(app, flags, metrics.replied)
+    guarded = GuardedApp(app, flags, metrics.replied, app.state.pipeline.budget)
     server = listener.server(guarded)
 
     async def run() -> int:
@@ -48,6 +50,7 @@ def serve(flags: ServeFlags) -> int:
             await _first_of(guarded.gate.drain(), deadline, signals.get(), asyncio.shield(death))
         if died := death.done():
             logger.error("Exiting, because the engine has died.")
+            await asyncio.sleep(_NOTICE_SECONDS)
 
         # Closing the engine gives each request that is still open an error to send.
         await _first_of(engine_thread.aclose(), asyncio.sleep(_LAST_STEP_SECONDS))

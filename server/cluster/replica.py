@@ -14,10 +14,12 @@ from trueodds.engine import EngineStopped
 from trueodds.server.encoding import Json
 from trueodds.server.errors import ApiError
 from trueodds.server.flags import ClusterFlags
+from trueodds.server.http.guards.body import BodyGuard
 from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.loading import load_app
 from trueodds.server.http.metrics import Metrics
 from trueodds.server.logs import configure_logging
+from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.store import Stored
 
 
@@ -34,8 +36,9 @@ class Replica:
         configure_logging(flags.log_format, flags.log_level)
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._metrics = Metrics(flags.model_name)
-        self._app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
-        self._pipeline = self._app.state.pipeline
+        app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
+        self._pipeline = app.state.pipeline
+        self._app = BodyGuard(app, self._pipeline.budget, flags.client_timeout)  # For this process's own memory.
         self._requests: set[asyncio.Task[None]] = set()
         self._running = contextlib.AsyncExitStack()  # Open until Ray ends the process.
         await self._running.enter_async_context(self._pipeline.running())
@@ -97,7 +100,8 @@ class Replica:
                 await changed.wait()
                 changed.clear()
                 messages, outbox[:] = outbox[:], []
-                yield Relayed(messages, scope["state"])
+                caller = scope["state"].get("caller")
+                yield Relayed(messages, {"caller": Caller(usage=caller.usage)} if caller else {})
             request.result()
         finally:
             left.set()

@@ -10,6 +10,7 @@ from trueodds.engine.offload import offload
 from trueodds.server.api.shared.reply import Reply, Stream
 from trueodds.server.errors import REFUSALS, ApiError, as_api_error
 from trueodds.server.http.errors import error_response
+from trueodds.server.http.guards.body import hold_of
 from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.transport import EventStream, JsonReply, while_connected
 from trueodds.server.pipeline.caller import Caller
@@ -25,11 +26,16 @@ def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentati
 
     async def handle(request: Request) -> Response:
         sent, reading = await request.body(), Reading(pipeline.config.ignore_foreign_fields)
-        caller = request.state.caller = Caller(tenant_of(request.scope), len(sent))
-        try:
+        caller = request.state.caller = Caller(tenant_of(request.scope), len(sent), hold_of(request.scope))
+
+        async def answer() -> Reply:
             body = await offload(caller.size, parse, model, sent, reading)
             pipeline.check_model(body.model)
-            reply = await while_connected(request.receive, dialect(body, caller, pipeline))
+            caller.priority, caller.streamed = getattr(body, "priority", 0), getattr(body, "stream", False)
+            return await dialect(body, caller, pipeline)
+
+        try:
+            reply = await while_connected(request.receive, answer())
             response: Response = EventStream(reply) if isinstance(reply, Stream) else JsonReply(reply)
         except REFUSALS as refusal:
             response = error_response(_in_the_client_s_words(as_api_error(refusal), reading), request.scope)

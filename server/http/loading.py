@@ -3,19 +3,29 @@
 import atexit
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 
 from trueodds.engine import StartupError
+from trueodds.engine.host import held_memory
+from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http import playground
 from trueodds.server.http.deferred_imports import defer_transformers
 from trueodds.server.http.metrics import Metrics
 
+if TYPE_CHECKING:
+    from trueodds.server.pipeline.pipeline import Pipeline
+
 logger = logging.getLogger(__name__)
+
+# A step takes the GIL dozens of times. With Python's 5 ms, one thread that parses a body would stall every stream.
+_SWITCH_SECONDS = 0.0005
 
 
 def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
@@ -41,12 +51,14 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     pipeline = Pipeline(engine, config, registry, metrics)
     app = create_app(pipeline)
     app.include_router(metrics.router(pipeline.engine.stats))
+    metrics.describe_memory(_cache_config(pipeline), pipeline.budget)
     if not flags.no_playground:
         app.include_router(playground.router)
     if flags.api_key:
         _document_key(app)
 
     plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
+    plan += _memory_lines(pipeline)
     if pipeline.prompts.template is not None:
         plan.append(("Chat", pipeline.conventions.summary))
     if not pipeline.conventions.writes_messages:
@@ -59,7 +71,28 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     logger.info("Plan%s", table, extra={"fields": {"plan": dict(plan)}})
     # All that was loaded stays. Left to the collector, each full pass over it would stall every stream.
     gc.freeze()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     return app
+
+
+def _memory_lines(pipeline: "Pipeline") -> list[tuple[str, str]]:
+    from trueodds.engine.memory_plan import size_text
+
+    requests, stored = pipeline.budget.capacity, pipeline.responses.capacity
+    total = held_memory() + pipeline.plan.host_bytes + requests + stored
+    return [("Memory", f"up to {size_text(total)} on the host, with {size_text(requests)} for open requests")]
+
+
+def _cache_config(pipeline: "Pipeline") -> dict[str, object]:
+    """Under the names of vLLM's settings."""
+    engine = pipeline.engine.engine
+    return {
+        "block_size": BLOCK_SIZE,
+        "num_gpu_blocks": engine.stats().blocks_total,  # vLLM's name on any device.
+        "cache_dtype": engine.config.kv_cache_dtype,
+        "enable_prefix_caching": engine.shares_prefixes,
+        "gpu_memory_utilization": engine.config.gpu_memory_utilization,
+    }
 
 
 @contextmanager

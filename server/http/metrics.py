@@ -1,20 +1,24 @@
 """/metrics and /version. What vLLM also measures has vLLM's name, so that its dashboards and gateways work."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import APIRouter, Response
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
 from trueodds.engine import EngineStats
+from trueodds.engine.events import Timings
+from trueodds.server.pipeline.budget import Budget
 
 # 1, 2.5, 5 and 7.5 in each decade, from 1 ms to 750 s.
 _BUCKETS = [round(step * 10.0**decade, 4) for decade in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+_TOKEN_BUCKETS = [step * 10**decade for decade in range(6) for step in (1, 2, 5)]
 
 # Each with its description, and its name among the engine's statistics.
 _GAUGES = {
@@ -50,6 +54,15 @@ class Metrics:
         self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self._next_token = self._histogram("vllm:inter_token_latency_seconds", "Between one token and the next.")
         self._whole = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queued = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first row.")
+        self._prefill = self._histogram("vllm:request_prefill_time_seconds", "From the first row to the first token.")
+        self._decode = self._histogram("vllm:request_decode_time_seconds", "From the first token to the last.")
+        self._inference = self._histogram("vllm:request_inference_time_seconds", "Prefill and decode together.")
+        self._pace = self._histogram("vllm:request_time_per_output_token_seconds", "A sequence's mean gap.")
+        tokens = partial(self._histogram, buckets=_TOKEN_BUCKETS)
+        self._prompt = tokens("vllm:request_prompt_tokens", "A sequence's prompt.")
+        self._generated = tokens("vllm:request_generation_tokens", "A sequence's reply.")
+        self._longest = tokens("vllm:request_max_num_generation_tokens", "A request's longest reply.")
         self._finished = Counter(
             "vllm:request_success", "Sequences that ended.", ["model_name", "finished_reason"], registry=self._registry
         )
@@ -68,6 +81,28 @@ class Metrics:
     def finished(self, reason: str, seconds: float) -> None:
         self._finished.labels(self._model_name, reason).inc()
         self._whole.observe(seconds)
+
+    def ran(self, timings: Timings) -> None:
+        self._prompt.observe(timings.prompt_tokens)
+        self._generated.observe(timings.generated)
+        self._queued.observe(timings.queued)
+        self._prefill.observe(timings.prefill)
+        self._decode.observe(timings.decode)
+        self._inference.observe(timings.prefill + timings.decode)
+        if timings.generated > 1:
+            self._pace.observe(timings.decode / (timings.generated - 1))
+
+    def longest_choice(self, generated: int) -> None:
+        self._longest.observe(generated)
+
+    def describe_memory(self, cache_config: Mapping[str, object], budget: Budget) -> None:
+        def gauge(name: str, description: str, **labels: object) -> Gauge:
+            labels["model_name"] = self._model_name
+            return Gauge(name, description, list(labels), registry=self._registry).labels(**labels)
+
+        gauge("vllm:cache_config_info", "The KV cache's settings, as labels.", **cache_config).set(1)
+        gauge("trueodds:request_memory_bytes", "The budget for open requests.").set(budget.capacity)
+        gauge("trueodds:request_memory_held_bytes", "What they hold of it.").set_function(budget.held.total)
 
     def replied(self, status: int) -> None:
         self._replies.labels(self._model_name, status).inc()
@@ -92,8 +127,8 @@ class Metrics:
 
         return router
 
-    def _histogram(self, name: str, description: str) -> Histogram:
-        histogram = Histogram(name, description, ["model_name"], buckets=_BUCKETS, registry=self._registry)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = _BUCKETS) -> Histogram:
+        histogram = Histogram(name, description, ["model_name"], buckets=buckets, registry=self._registry)
         return histogram.labels(self._model_name)
 
 

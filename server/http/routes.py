@@ -17,8 +17,10 @@ from trueodds.server.api.responses.listing import input_items
 from trueodds.server.api.tokenize import detokenize, tokenize
 from trueodds.server.encoding import Json
 from trueodds.server.http.dialect_route import Dialect, dialect_route
+from trueodds.server.http.guards.body import hold_of
 from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.transport import JsonReply
+from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.replies import ChatReply, CompletionReply, Reply, documented
 
@@ -53,6 +55,7 @@ def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
                 f"{param}: a stored response cannot be streamed again.", param, "unsupported_parameter"
             )
         stored = pipeline.responses.get(tenant_of(request.scope), response_id)
+        hold_of(request.scope).take(len(stored.response))
         return Response(stored.response, media_type="application/json")
 
     @app.get("/v1/responses/{response_id}/input_items", tags=["Responses"], summary="List a stored response's input")
@@ -64,6 +67,7 @@ def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
         stored = pipeline.responses.get(tenant_of(request.scope), response_id)
+        hold_of(request.scope).take(stored.size * BYTES_PER_BODY_BYTE)
         return JsonReply(await offload(stored.size, input_items, stored, after, limit, order))
 
     @app.delete("/v1/responses/{response_id}", tags=["Responses"], summary="Delete a stored response")
@@ -94,7 +98,7 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
         return {"tokenizer_class": type(tokenizer).__name__, **named, "chat_template": pipeline.prompts.template}
 
     @app.head("/health", include_in_schema=False)
-    @app.get("/health", tags=["About"], summary="200 while the engine is alive, however busy it is")
+    @app.get("/health", tags=["About"], summary="200 while the engine takes steps, however busy it is")
     async def health() -> dict[str, str]:
         if not pipeline.engine.alive:
             raise EngineStopped

@@ -39,8 +39,9 @@ async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
             raise ClientLeft
         return working.result()
     finally:
-        working.cancel()
         watching.cancel()
+        if working.cancel():
+            await asyncio.wait([working])  # It holds the request's memory until it has stopped.
 
 
 class JsonReply(Response):

@@ -3,6 +3,10 @@
 import hashlib
 from dataclasses import dataclass, field
 
+from trueodds.engine import SamplingParams
+from trueodds.engine.request import Request
+from trueodds.server.pipeline.budget import Hold
+
 
 @dataclass
 class Usage:
@@ -16,9 +20,15 @@ class Usage:
 class Caller:
     tenant: str = ""  # Who the API key belongs to. Tenants share no cache and no stored response.
     size: int = 0  # Of the request in bytes, for `offload`.
+    hold: Hold = field(default_factory=Hold)
+    priority: int = 0
+    streamed: bool = False
     usage: Usage | None = None  # So far, for the log.
     relaxed: list[str] = field(default_factory=list)  # What its tools' schemas ask for in vain, for a header.
 
     def salt(self, cache_salt: str) -> str:
         """A digest, since the engine hashes it again for each sequence."""
         return hashlib.sha256(f"{self.tenant}:{cache_salt}".encode()).hexdigest()
+
+    def request(self, tokens: list[int], params: SamplingParams, salt: str) -> Request:
+        return Request(tokens, params, salt, self.tenant, self.priority, self.streamed)

@@ -11,6 +11,7 @@ from trueodds.engine.request import Request
 from trueodds.server.config import as_flags
 from trueodds.server.errors import ApiError
 from trueodds.server.pipeline.caller import Usage
+from trueodds.server.pipeline.footprint import Footprint
 from trueodds.server.pipeline.records import Piece, TextRules, Transcript
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -29,12 +30,16 @@ class Choices:
         requests: list[Request],
         vocabulary: Vocabulary,
         rules: TextRules,
+        footprint: Footprint,
     ) -> None:
         """The `requests` all have the same `n`."""
         # Kept up to date. A prompt counts once, however many choices it has. Choices that `whole` drops count too.
         self.usage = Usage(sum(len(request.tokens) for request in requests))
         self._engine, self._generation, self._params = engine, generation, requests[0].params
         self._transcripts = [Transcript(vocabulary, rules) for _ in range(len(requests) * self._params.n)]
+        self.output_is_kept = False  # Whether its reader holds what it has read until the end.
+        self._footprint, generation.on_event = footprint, self._count
+        self._refusal: ApiError | None = None
 
     async def __aiter__(self) -> AsyncIterator[list[Piece]]:
         async for events in self._generation:
@@ -46,13 +51,18 @@ class Choices:
                     yield pieces
                 if failed is not None:
                     self.close()
+                    if self._refusal is not None:
+                        raise self._refusal
                     # The request's own fault is no 5xx, which routers would retry.
                     status, code = (400, "generation_failed") if self._engine.alive else (503, "engine_stopped")
                     raise ApiError(status, as_flags(failed.error or "Generation failed."), code=code)
+            if not self.output_is_kept:
+                self._footprint.sent(events)
 
     async def whole(self, n: int = 1) -> list[Piece]:
         """Each prompt's `n` likeliest choices in turn, each folded into one piece. It closes them."""
         streams: list[list[Piece]] = [[] for _ in self._transcripts]
+        self.output_is_kept = True
         try:
             async for pieces in self:
                 for piece in pieces:
@@ -69,6 +79,15 @@ class Choices:
     def close(self) -> None:
         """Frees whatever still runs. Idempotent."""
         self._generation.abort()
+        self._generation.on_event = lambda event: None  # As a cycle, the two would wait for the garbage collector.
+        self._footprint.end()
+
+    def _count(self, event: TokenEvent) -> None:
+        try:
+            self._footprint.add(event)
+        except ApiError as refusal:
+            self._refusal = refusal
+            self._generation.fail(str(refusal))
 
     def _read(self, events: list[TokenEvent]) -> tuple[list[Piece], TokenEvent | None]:
         """The pieces up to the first failure, and that failure."""

@@ -4,17 +4,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import NamedTuple
 
+from pydantic_core import to_json
+
 from trueodds import server
-from trueodds.engine import ALL_LOGPROBS, AsyncEngine, Engine, InvalidRequest
+from trueodds.engine import ALL_LOGPROBS, AsyncEngine, Engine, InvalidRequest, Overloaded
 from trueodds.engine.fingerprint import fingerprint, source_digest
 from trueodds.engine.generation import Observer
-from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.host import free_memory
+from trueodds.engine.offload import offload, stop_if_cancelled
 from trueodds.engine.request import Request
 from trueodds.server.config import ServerConfig, as_flags
 from trueodds.server.errors import ApiError
+from trueodds.server.pipeline.budget import DEFAULT_CAPACITY, Budget, Hold
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.defaults import model_defaults
+from trueodds.server.pipeline.footprint import Footprint
 from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.params import ParamsBuilder, check_counts, text_rules
 from trueodds.server.pipeline.processors import ProcessorRegistry
@@ -25,6 +30,12 @@ from trueodds.server.structured.shaper import Shaper
 from trueodds.server.structured.templates.renderer import Renderer
 from trueodds.server.text.prompts import Conversation, Prompt, Prompts, Text
 from trueodds.server.text.vocabulary import Vocabulary
+
+# A bad word is tokenized four times, so it is as much work as so many bytes of text.
+_BAD_WORD_SIZE = 64
+_ARGUMENT_BYTES = 128  # Each choice's processors have their own copy of every list and object in their arguments.
+_OFFSET_BYTES, _ECHOED_BYTES = 40, 4  # For a token, and for a byte of text.
+_LEAST_BUDGET = 64 * 2**20
 
 
 class Tokenized(NamedTuple):
@@ -49,7 +60,7 @@ class Pipeline:
         checkpoint, limits = engine.checkpoint, config.limits
         self.config, self.registry, self.plan = config, registry, engine.plan
         queues = {"max_waiting": limits.max_waiting_sequences, "max_unread_tokens": limits.max_unread_tokens}
-        self.engine = AsyncEngine(engine, **queues, observer=observer)
+        self.engine = AsyncEngine(engine, **queues, observer=observer, step_timeout=config.step_timeout)
         template = config.chat_template, config.trust_special_tokens, config.template_date
         self.prompts = Prompts(checkpoint.tokenizer, engine.plan.max_model_len, *template)
         self.vocabulary = Vocabulary(self.prompts.backend, engine.vocab_size)
@@ -61,6 +72,8 @@ class Pipeline:
         self.conventions = self._renderer.conventions
         self._shaper = Shaper(self.conventions, self.prompts, self.vocabulary, checkpoint.eos_token_ids, limits)
         self._params = ParamsBuilder(config, self.defaults, self.prompts, registry)
+        spare = free_memory(engine.config.cpu_memory) - engine.plan.host_bytes - limits.max_stored_response_bytes
+        self.budget = Budget(limits, max(_LEAST_BUDGET, min(DEFAULT_CAPACITY, spare * 3 // 4)))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -71,23 +84,30 @@ class Pipeline:
     async def start(self, job: Job, caller: Caller) -> Run:
         """Makes every check, so a stream's headers may follow."""
         check_counts(self.config.limits, job)
-        prompts = await offload(caller.size, lambda: [self._tokenized(job, prompt) for prompt in job.prompts])
-        ids = [prompt.token_ids for prompt in prompts]
+        ids = await offload(caller.size, lambda: [self._ids_of(job, prompt) for prompt in job.prompts])
         shaped = await self._shaper.shape(job.demand, job.prompts[0], ids[0], caller.size)
-        # Even a small body has room for hundreds of bad words, each to be tokenized.
-        params = await offload(UNBOUNDED if job.bad_words else caller.size, self._params.build, job, ids, shaped)
+        size = caller.size + _BAD_WORD_SIZE * len(job.bad_words)
+        params = await offload(size, self._params.build, job, ids, shaped)
+        prompts = await self._echoed(job, ids, caller) if job.echo else [Tokenized(own, "", []) for own in ids]
+        if job.processors:
+            arguments = await offload(caller.size, lambda: to_json(job.processors).count(b","))
+            caller.hold.take(len(ids) * params.n * arguments * _ARGUMENT_BYTES)
         salt, rules = caller.salt(job.cache_salt), text_rules(job, params, self.vocabulary, shaped.shape)
-        choices = await self.submit([Request(tokens, params, salt) for tokens in ids], rules)
+        choices = await self.submit([caller.request(tokens, params, salt) for tokens in ids], rules, caller.hold)
         caller.usage, caller.relaxed = choices.usage, shaped.relaxed
         return Run(job, prompts, shaped.shape, choices)
 
-    async def submit(self, requests: list[Request], rules: TextRules) -> Choices:
+    async def submit(self, requests: list[Request], rules: TextRules, hold: Hold) -> Choices:
         """The one way into the engine."""
+        footprint = Footprint(hold, requests, self.plan.max_num_seqs, self.plan.max_model_len)
         try:
             generation = await self.engine.submit_requests(requests)
+        except Overloaded:
+            footprint.cancel()  # The caller may try again.
+            raise
         except InvalidRequest as refusal:
             raise InvalidRequest(as_flags(str(refusal)), refusal.param, refusal.code) from None
-        return Choices(self.engine, generation, requests, self.vocabulary, rules)
+        return Choices(self.engine, generation, requests, self.vocabulary, rules, footprint)
 
     def token_ids(self, prompt: Prompt, *, must_fit: bool = True, closed: bool = False) -> list[int]:
         """`closed` is for a prompt that nothing follows. Call it through `offload`."""
@@ -109,14 +129,20 @@ class Pipeline:
         width = self.engine.engine.vocab_size
         return width if alternatives == ALL_LOGPROBS else min(alternatives, width)
 
-    def _tokenized(self, job: Job, prompt: Prompt) -> Tokenized:
-        ids = self.token_ids(prompt, closed=isinstance(prompt, Text) and job.max_tokens == 0)
-        if not job.echo:
-            return Tokenized(ids, "", [])
-        if isinstance(prompt, Text):
-            return Tokenized(ids, prompt.text, [] if job.logprobs is None else self.prompts.offsets(prompt.text, ids))
-        self.vocabulary.check_ids(ids, "prompt")
-        return Tokenized(ids, self.vocabulary.decode(ids), self.vocabulary.offsets(ids))
+    def _ids_of(self, job: Job, prompt: Prompt) -> list[int]:
+        return self.token_ids(prompt, closed=isinstance(prompt, Text) and job.max_tokens == 0)
+
+    async def _echoed(self, job: Job, ids: list[list[int]], caller: Caller) -> list[Tokenized]:
+        def echo(prompt: Prompt, own: list[int]) -> Tokenized:
+            stop_if_cancelled()
+            if isinstance(prompt, Text):
+                return Tokenized(own, prompt.text, self.prompts.offsets(prompt.text, own) if placed else [])
+            return Tokenized(own, self.vocabulary.decode(own), self.vocabulary.offsets(own) if placed else [])
+
+        placed, given = job.logprobs is not None, [prompt for prompt in job.prompts if isinstance(prompt, list)]
+        text_bytes = await offload(caller.size, lambda: sum(self.vocabulary.text_bytes(it, "prompt") for it in given))
+        caller.hold.take(text_bytes * _ECHOED_BYTES + placed * sum(map(len, ids)) * _OFFSET_BYTES)
+        return await offload(caller.size, lambda: list(map(echo, job.prompts, ids)))
 
 
 def _fingerprint(engine: Engine, config: ServerConfig, registry: ProcessorRegistry) -> str:

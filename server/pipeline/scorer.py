@@ -54,27 +54,29 @@ class Scorer:
     async def run(self, caller: Caller, salt: str, keep: Callable[[Sequence[TokenLogprobs]], Kept]) -> list[list[Kept]]:
         """For each context, what `keep` makes of the odds of each label's tokens."""
         kept: list[Kept] = []
-        for batch in self._batches(caller.salt(salt)):
-            choices = await self._submit([label.request for label in batch], begun=bool(kept))
+        for batch in self._batches(caller, caller.salt(salt)):
+            choices = await self._submit([label.request for label in batch], caller, begun=bool(kept))
             for (_, unshared), piece in zip(batch, await choices.whole(), strict=True):
                 self.usage.cached_tokens += len(range(unshared.start, min(unshared.stop, piece.cached_tokens)))
                 kept.append(keep(piece.prompt_logprobs or ()))
         caller.usage, in_order = self.usage, iter(kept)
         return [list(islice(in_order, len(group.labels))) for group in self._groups]
 
-    def _labels(self, salt: str) -> Iterator[_Label]:
+    def _labels(self, caller: Caller, salt: str) -> Iterator[_Label]:
         for shared, rest, labels in self._groups:
             context = self._first[:shared] + rest
             params = replace(self._params, prompt_logprobs_from=len(context))
             for at, label in enumerate(labels):
-                yield _Label(Request(context + label, params, salt), range(0) if at else range(shared, len(context)))
+                yield _Label(
+                    caller.request(context + label, params, salt), range(0) if at else range(shared, len(context))
+                )
 
-    def _batches(self, salt: str) -> Iterator[list[_Label]]:
-        """Each has about a step's tokens and half its rows at most, so that other requests get in between."""
+    def _batches(self, caller: Caller, salt: str) -> Iterator[list[_Label]]:
+        """Each has about a step's tokens and half its rows at most, so that it takes little of the queue."""
         rows, budget = self._pipeline.plan.max_num_seqs // 2, self._pipeline.plan.max_num_batched_tokens
         batch: list[_Label] = []
         work = ids = 0
-        for label in self._labels(salt):
+        for label in self._labels(caller, salt):
             if batch and (len(batch) >= rows or work >= budget or ids >= _IDS_AT_ONCE):
                 yield batch
                 batch, work, ids = [], 0, 0
@@ -83,11 +85,11 @@ class Scorer:
             ids += len(label.request.tokens)
         yield batch
 
-    async def _submit(self, requests: list[Request], begun: bool) -> Choices:
+    async def _submit(self, requests: list[Request], caller: Caller, begun: bool) -> Choices:
         """A full queue refuses a request at its start. One that has begun waits for room."""
         while True:
             try:
-                return await self._pipeline.submit(requests, TextRules())
+                return await self._pipeline.submit(requests, TextRules(), caller.hold)
             except Overloaded:
                 if not begun:
                     raise

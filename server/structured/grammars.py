@@ -3,27 +3,29 @@
 import asyncio
 import pickle
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import itemgetter
-from queue import LifoQueue
 from typing import TypeVar
 
 from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from trueodds.engine import InvalidRequest
-from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.offload import offload
 from trueodds.sampling.grammar import CompiledGrammar, GrammarCompiler
 from trueodds.server.config import Limits
 from trueodds.server.structured.parts import Refused
 from trueodds.server.structured.recipe import Built, Recipe
-from trueodds.server.structured.trial import STACK_BYTES, TooSlow, Trial
+from trueodds.server.structured.trial import STACK_BYTES, TooSlow
+from trueodds.server.structured.trial_pool import TrialPool
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
+_Verdict = asyncio.Task[Built | Refused]
 
-WORKERS = 4
+_COMPILERS = 16
 CACHED_GRAMMARS, CACHE_BYTES = 128, 4 * 2**20
 
 
@@ -39,19 +41,16 @@ class Grammars:
             self.added_ids = self._compiler.added_ids
         except ValueError as error:  # The model still serves every request that needs no grammar.
             self._compiler = f"this model cannot follow a grammar, as {error}"
-        # Two pools, so that a grammar which has passed its trial never waits for another's.
-        self._trying = ThreadPoolExecutor(WORKERS, "grammar-trial")
-        self._compiling = ThreadPoolExecutor(4 * WORKERS, "grammar")
-        self._trials = [Trial(limits.max_grammar_seconds) for _ in range(WORKERS)]
-        self._idle: LifoQueue[Trial] = LifoQueue()  # Last in, first out: a quiet server starts only one process.
-        for trial in self._trials:
-            self._idle.put(trial)
+        # Apart from the trials, so that a grammar which has passed its own never waits for another's.
+        self._compiling = ThreadPoolExecutor(_COMPILERS, "grammar")
+        self._trials = TrialPool(limits.max_grammar_seconds)
+        self._waiters: Counter[_Verdict] = Counter()
         # Each recipe's trial, with its share of the cache. A refusal is kept too, so a slow schema costs its time once.
-        self._cache: LRUCache[bytes, tuple[int, Future[Built | Refused]]] = LRUCache(CACHE_BYTES, itemgetter(0))
+        self._cache: LRUCache[bytes, tuple[int, _Verdict]] = LRUCache(CACHE_BYTES, itemgetter(0))
 
-    async def compile(self, recipe: Recipe, param: str) -> tuple[CompiledGrammar, list[str]]:
-        """Also returns the keywords that were relaxed. `param` is the request field that the grammar came from."""
-        pickled = await offload(UNBOUNDED, pickle.dumps, recipe)
+    async def compile(self, recipe: Recipe, param: str, size: int = 0) -> tuple[CompiledGrammar, list[str]]:
+        """Also returns the keywords that were relaxed. It came from the field `param`, in `size` bytes."""
+        pickled = await offload(size, pickle.dumps, recipe)
         self._limits.check("max_grammar_bytes", len(pickled), f"The size of {param} in bytes", param)
         try:
             if isinstance(self._compiler, str):
@@ -63,39 +62,39 @@ class Grammars:
             raise InvalidRequest(f"{param} cannot be enforced: {cause}.", param, "invalid_grammar") from None
 
     def close(self) -> None:
-        self._trying.shutdown(cancel_futures=True)
         self._compiling.shutdown(cancel_futures=True)
-        for trial in self._trials:
-            trial.close()
+        self._trials.close()
 
     async def _tried(self, recipe: bytes) -> Built:
         """The result of `Trial.run`, from the cache if the recipe was tried before."""
-        trial = self._cache[recipe][1] if recipe in self._cache else _submit(self._trying, self._try, recipe)
+        trial = self._cache[recipe][1] if recipe in self._cache else asyncio.create_task(self._try(recipe))
         self._keep(recipe, trial, len(recipe))
+        self._waiters[trial] += 1
         try:
             # Shielded: other requests may wait for the same trial when this one is cancelled.
-            verdict = await asyncio.shield(asyncio.wrap_future(trial))
+            verdict = await asyncio.shield(trial)
         except OSError:
             self._cache.pop(recipe, None)
             raise
+        finally:
+            self._waiters -= Counter([trial])
+            if trial not in self._waiters and trial.cancel():
+                self._cache.pop(recipe, None)
         if isinstance(verdict, Refused):
             raise Refused(*verdict.args)  # A new one, or each request would add to the kept one's traceback.
         self._keep(recipe, trial, len(recipe) + len(verdict.source))
         return verdict
 
-    def _keep(self, recipe: bytes, trial: Future[Built | Refused], size: int) -> None:
+    def _keep(self, recipe: bytes, trial: _Verdict, size: int) -> None:
         self._cache[recipe] = min(max(size, CACHE_BYTES // CACHED_GRAMMARS), CACHE_BYTES), trial
 
-    def _try(self, recipe: bytes) -> Built | Refused:
-        trial = self._idle.get()
+    async def _try(self, recipe: bytes) -> Built | Refused:
         try:
-            return trial.run(recipe)
+            return await self._trials.run(recipe)
         except TooSlow:
             return Refused(f"it takes too many seconds to compile; {self._limits.describe('max_grammar_seconds')}")
         except Refused as refusal:
             return refusal
-        finally:
-            self._idle.put(trial)
 
 
 def _submit(threads: ThreadPoolExecutor, work: Callable[[Given], Result], given: Given) -> Future[Result]:

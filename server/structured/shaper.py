@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.offload import offload
 from trueodds.sampling.params import Grammar
 from trueodds.server.config import Limits
 from trueodds.server.structured.budget import ThinkingBudget
@@ -80,14 +80,14 @@ class Shaper:
         relaxed: list[str] = []
         if constrained:
             if answer and functions:  # By itself first, so that a refusal names the field at fault.
-                await self.grammars.compile(Recipe(answer.grammar), answer.param)
+                await self.grammars.compile(Recipe(answer.grammar), answer.param, size)
             held = [it if forced or it.strict else Function(it.name, {"type": "object"}, False) for it in functions]
             recipe = Recipe(answer.grammar if answer else None, shape, held, parallel, self._markup_ids)
-            grammar, relaxed = await self.grammars.compile(recipe, answer.param if answer and not held else "tools")
+            grammar, relaxed = await self.grammars.compile(
+                recipe, answer.param if answer and not held else "tools", size
+            )
             if (json_answer := answer is not None and "json_schema" in answer.grammar) or held:
-                grammar = BoundedDigits(
-                    grammar, shape, json_answer, await offload(UNBOUNDED, lambda: self._digit_tokens)
-                )
+                grammar = BoundedDigits(grammar, shape, json_answer, self._digit_tokens)
         if demand.thinking_budget is not None and shape.thinking != "never":
             grammar = ThinkingBudget(grammar, demand.thinking_budget, shape, self._closer_ids, self._spelling)
         return Shaped(shape, grammar, relaxed, self._stop_ids if functions else [])

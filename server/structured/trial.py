@@ -59,6 +59,11 @@ class Trial:
             raise Refused(result)
         return Built(*result)
 
+    def interrupt(self) -> None:
+        """Makes `run` return, from another thread. Its verdict is then worthless."""
+        if (child := self._child) is not None:
+            child.kill()
+
     def close(self) -> None:
         if self._child is not None:
             self._child.kill()

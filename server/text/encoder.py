@@ -7,6 +7,7 @@ from itertools import islice
 from tokenizers import Tokenizer
 
 from trueodds.engine import InvalidRequest
+from trueodds.engine.offload import stop_if_cancelled
 
 # A tokenizer needs some 200 bytes a character while it works.
 PART_LENGTH = 2**16
@@ -14,6 +15,8 @@ MAX_PART_LENGTH = 2**21
 _SEAM = re.compile(r"(?<=\S)[ \n](?=\S)")
 _SEAM_CONTEXT = 256
 _SEAMS_TRIED = 8
+# One object for each id, or a token would take 40 bytes in place of 8.
+_IDS: dict[int, int] = {}
 
 
 def encode(backend: Tokenizer, text: str, stop_after: int | None = None) -> list[int]:
@@ -22,7 +25,8 @@ def encode(backend: Tokenizer, text: str, stop_after: int | None = None) -> list
     for start, end in _parts(backend, text):
         context = text[max(0, start - _SEAM_CONTEXT) : start]
         known = len(_encode_whole(backend, context)) if context else 0
-        token_ids += _encode_whole(backend, context + text[start:end])[known:]
+        part = _encode_whole(backend, context + text[start:end])[known:]
+        token_ids += map(_IDS.setdefault, part, part)
         if stop_after is not None and len(token_ids) > stop_after:
             break
     return token_ids
@@ -35,6 +39,7 @@ def encode_after(backend: Tokenizer, context: str, text: str) -> list[int] | Non
 
 
 def _encode_whole(backend: Tokenizer, text: str) -> list[int]:
+    stop_if_cancelled()
     # Unlike `encode`, the batch form releases the GIL.
     token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return token_ids

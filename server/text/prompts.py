@@ -213,7 +213,9 @@ class Prompts:
     def _framed(self, token_ids: list[int], closed: bool) -> list[int]:
         """Adds what the tokenizer would, but no second beginning-of-sequence to a text that spells its own."""
         opened = token_ids[: len(self._opening)] == self._opening
-        return ([] if opened else self._opening) + token_ids + (self._closing if closed else [])
+        token_ids[:0] = [] if opened else self._opening  # In place, since there may be millions.
+        token_ids += self._closing if closed else []
+        return token_ids
 
     def _check_template(self) -> None:
         try:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from trueodds.engine import InvalidRequest
+from trueodds.engine.offload import stop_if_cancelled
 from trueodds.server.text.decoder import Decoder
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -61,6 +62,12 @@ class Vocabulary:
             if not 0 <= token_id < len(self.bytes_of):
                 last = len(self.bytes_of) - 1
                 raise InvalidRequest(f"{param} has token id {token_id}; ids run from 0 to {last}.", param)
+
+    def text_bytes(self, token_ids: list[int], param: str) -> int:
+        """The length of their text in UTF-8. It checks the ids."""
+        self.check_ids(token_ids, param)
+        stop_if_cancelled()
+        return sum(len(self.bytes_of[token_id]) for token_id in token_ids)
 
     def _special_ids_in(self, markup: str) -> frozenset[int]:
         return frozenset(token_id for text, token_id in self.special_id_of.items() if text in markup)

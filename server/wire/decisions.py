@@ -11,6 +11,7 @@ from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, WireModel, one_of
 from trueodds.server.wire.items import CallItem, CustomCallItem, MessageItem, ResultItem, Text, as_items
+from trueodds.server.wire.sampling import Priority
 
 MAX_QUESTIONS, MAX_OPTIONS = 400, 255
 
@@ -99,6 +100,8 @@ class DecisionRequest(WireModel):
     prompt_cache_key: str = ""
     """Requests share cached prefixes only if they have the same key, `cache_salt` and API key."""
     cache_salt: str = ""
+    priority: Priority = 0
+    """Among one API key's requests, the lower goes first."""
 
     @model_validator(mode="after")
     def _is_a_conversation(self) -> Self:

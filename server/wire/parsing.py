@@ -2,30 +2,41 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from trueodds.engine import InvalidRequest
+from trueodds.engine.offload import stop_if_cancelled
 from trueodds.server.wire.reading import Reading
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# For large bodies, where the C parser would hold the GIL for long unless it has Python functions to call on its way.
-_DECODER = json.JSONDecoder(
-    parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits), object_hook=lambda members: members
-)
-
 
 def parse(model: type[Model], body: bytes, reading: Reading) -> Model:
     try:
-        value = (json.loads if len(body) < 2**20 else _DECODER.decode)(body.decode())
+        value = (json.loads if len(body) < 2**20 else _parse_large)(body.decode())
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     try:
         return validate(model, value, reading)
     finally:
         reading.log()
+
+
+def _parse_large(text: str) -> object:
+    """The C parser would hold the GIL for long, unless it has Python functions to call on its way."""
+
+    @lru_cache(2**18)  # Millions of token ids are then a few objects: less to hold, to collect and to free.
+    def integer(digits: str) -> int:
+        return int(digits)
+
+    def members(found: dict[str, object]) -> dict[str, object]:
+        stop_if_cancelled()
+        return found
+
+    return json.loads(text, parse_int=lambda it: integer(it), parse_float=lambda it: float(it), object_hook=members)
 
 
 def validate(model: type[Model], value: object, reading: Reading | None = None) -> Model:

@@ -37,6 +37,7 @@ def _countable(count: int) -> int:
 LogitBias = Annotated[dict[int, float], PlainValidator(_bias_by_id, json_schema_input_type=dict[str, float])]
 DistinctIds = Annotated[TokenIds, AfterValidator(_distinct)]
 Alternatives = Annotated[Integer, AfterValidator(_countable)]
+Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]
 ThinkingBudget = Annotated[Integer, Field(ge=-1)]
 Logprobs = Annotated[bool | Integer, one_of("true, false or an integer"), AfterValidator(_countable)]
 
@@ -88,6 +89,8 @@ class SamplingFields(WireModel):
     """Absent, the served name, or its last path part."""
     cache_salt: str = ""
     """Requests share cached prefixes only if they have the same salt and API key."""
+    priority: Priority = 0
+    """Among one API key's requests, the lower goes first. It changes no result."""
     seed: Integer | None = None
     """Any int64. With a seed, the same request gives the same bits."""
 

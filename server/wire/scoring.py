@@ -10,7 +10,7 @@ from trueodds.server.encoding import Json
 from trueodds.server.wire.base import Items, TokenIds, WireModel, one_of
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 from trueodds.server.wire.messages import ConversationFields, Message
-from trueodds.server.wire.sampling import Alternatives
+from trueodds.server.wire.sampling import Alternatives, Priority
 from trueodds.server.wire.structured import Tool
 
 TextOrIds = Annotated[str | TokenIds, one_of("a string or a list of token ids")]
@@ -71,6 +71,8 @@ class LogprobsRequest(PromptOrMessages):
     """Spell tokens as `token_id:N`."""
     cache_salt: str = ""
     """Requests share cached prefixes only if they have the same salt and API key."""
+    priority: Priority = 0
+    """Among one API key's requests, the lower goes first."""
 
 
 class TokenizeRequest(PromptOrMessages):

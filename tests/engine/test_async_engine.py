@@ -87,9 +87,11 @@ def test_a_reader_that_stalls_is_dropped_and_its_neighbour_is_not(engine):
         async with AsyncEngine(engine, max_unread_tokens=450) as async_engine:
             stalled = await async_engine.submit([[5], [7]], LONG)
             assert (await read(await async_engine.submit([[6]], LONG)))[-1].finish_reason == "length"
+            while async_engine.stats().running + async_engine.stats().waiting:
+                await asyncio.sleep(0.01)
             events = await read(stalled)
-            assert len(events) == 451 + 2
-            assert all("unread" in event.error for event in events[-2:])
+            assert sum(event.token_id is not None for event in events) == 451
+            assert "unread" in events[-1].error
 
     asyncio.run(main())
 

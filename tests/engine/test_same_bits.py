@@ -103,8 +103,8 @@ def test_preempted(load, engine, prompt, alone, monkeypatch):
     memory = 7 * 2**20 // (2 if engine.config.float16_kv else 1)
     engine, choose, preempted = load(kv_cache_memory=memory), Policy.next_to_preempt, []
 
-    def record(policy, behind):
-        chosen = choose(policy, behind)
+    def record(policy):
+        chosen = choose(policy)
         preempted.append((chosen.tokens[: chosen.prompt_len], chosen.generated > 0))
         return chosen
 

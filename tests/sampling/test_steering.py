@@ -5,7 +5,7 @@ import pytest
 
 from trueodds.sampling.bitmask import bitmask
 from trueodds.sampling.params import SamplingParams
-from trueodds.sampling.steering import Steering
+from trueodds.sampling.steering import Masks, Steering
 
 WIDTH, EOS = 40, 2
 
@@ -25,7 +25,7 @@ class Only:
 
 def steer(**fields):
     # The second end-of-sequence id has no logit.
-    return Steering(SamplingParams(**fields), WIDTH, [EOS, 99])
+    return Steering(Masks(SamplingParams(**fields), WIDTH, [EOS, 99]))
 
 
 def allowed(steering, prompt=(0,), output=()):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from itertools import count
 
-from trueodds.engine.offload import UNBOUNDED, offload
+from trueodds.engine.offload import offload
 from trueodds.server.api.responses.history import conversation, named_responses, record
 from trueodds.server.api.responses.output import Output
 from trueodds.server.api.shared.jobs import chat_job, count_tokens, renaming
@@ -14,6 +14,7 @@ from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import Reply, Stream, usage_json
 from trueodds.server.encoding import Json
 from trueodds.server.errors import stream_error
+from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.pipeline import Pipeline, Run
@@ -40,7 +41,9 @@ async def count_input_tokens(body: ResponsesRequest, caller: Caller, pipeline: P
 
 async def _conversation(body: ResponsesRequest, caller: Caller, pipeline: Pipeline) -> list[Item]:
     named = named_responses(pipeline.responses, caller.tenant, body)
-    caller.size += sum(len(stored.items) for stored in named.values())  # A small body may name a long conversation.
+    earlier = sum(len(stored.items) for stored in named.values())  # A small body may name a long conversation.
+    caller.hold.take(earlier * BYTES_PER_BODY_BYTE)
+    caller.size += earlier
     return await offload(caller.size, conversation, body, named)
 
 
@@ -56,7 +59,8 @@ class _Response:
 
     def __init__(self, body: ResponsesRequest, items: list[Item], run: Run, caller: Caller, pipeline: Pipeline) -> None:
         self._choices, self._store, self._tenant = run.choices, pipeline.responses, caller.tenant
-        self._items = items
+        self._items, self._size = items, caller.size
+        run.choices.output_is_kept = True
         defaults = {"temperature", "top_p"} - body.model_fields_set
         self._begun: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
@@ -73,6 +77,7 @@ class _Response:
         }
         logprobs = LogprobsView.of(body, run.job.logprobs, pipeline.vocabulary)
         self._output = Output(self._begun["id"], run.shape, logprobs, body.offers)
+        self._token_size = 4 if logprobs is None else 64 * (logprobs.alternatives + 1)  # In the stored JSON.
         self._numbers = count()
 
     async def whole(self) -> Json:
@@ -106,7 +111,8 @@ class _Response:
             response |= {"status": "completed", "completed_at": int(time.time())}
         if not response["store"]:
             return response
-        stored = await offload(UNBOUNDED, record, response, self._items, self._store.capacity)
+        size = self._size + self._choices.usage.completion_tokens * self._token_size
+        stored = await offload(size, record, response, self._items, self._store.capacity)
         return response | {"store": stored is not None and self._store.put(self._tenant, response["id"], stored)}
 
     def _failure(self, error: Exception) -> list[Json]:

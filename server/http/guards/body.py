@@ -8,24 +8,34 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import offload
-from trueodds.server.config import Limits
 from trueodds.server.errors import ApiError
 from trueodds.server.http.errors import error_response
 from trueodds.server.http.guards.json_text import clean_json
+from trueodds.server.http.guards.keys import tenant_of
+from trueodds.server.http.transport import while_connected
+from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE, BYTES_PER_JSON_ITEM, Budget, Hold
 
 _BODY_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
 
 
 @dataclass(frozen=True)
 class BodyGuard:
+    """Opens the request's hold on the budget, for `hold_of`, and takes what the body will grow to once parsed."""
+
     app: ASGIApp
-    limits: Limits
+    budget: Budget
     timeout: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.budget.hold(tenant_of(scope)) as scope["hold"]:
+            await self._pass_on(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            sent = await self._read(Request(scope, receive))
-            body = sent and await offload(len(sent), clean_json, sent, self.limits)
+            if body := await self._read(Request(scope, receive), hold_of(scope)):
+                cleaning = offload(len(body), clean_json, body, self.budget.limits)
+                body, items = await while_connected(receive, cleaning)
+                hold_of(scope).take(items * BYTES_PER_JSON_ITEM)
         except (ApiError, InvalidRequest) as refusal:
             return await error_response(refusal, scope)(scope, receive, send)
         except ClientDisconnect:
@@ -43,22 +53,30 @@ class BodyGuard:
 
         return await self.app(scope, replay, send)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read(self, request: Request, hold: Hold) -> bytes:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError(415, "A compressed body is not supported; send it without Content-Encoding.")
-        self._check_size(int(request.headers.get("content-length", 0)))
+        paid = self._pay(hold, 0, int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
             async with asyncio.timeout(self.timeout):
                 async for chunk in request.stream():
                     body += chunk
-                    self._check_size(len(body))
+                    paid = self._pay(hold, paid, len(body))
         except TimeoutError:
             message = f"The body did not arrive within {self.timeout:g} s (--client-timeout)."
             raise ApiError(408, message, headers={"Connection": "close"}) from None
         return bytes(body)
 
-    def _check_size(self, size: int) -> None:
-        if size > self.limits.max_body_bytes:
-            message = f"The body has too many bytes; {self.limits.describe('max_body_bytes')}."
+    def _pay(self, hold: Hold, paid: int, size: int) -> int:
+        """For a body of `size` bytes. Returns how many are paid for."""
+        if size > (limits := self.budget.limits).max_body_bytes:
+            message = f"The body has too many bytes; {limits.describe('max_body_bytes')}."
             raise ApiError(413, message, code="limit_exceeded")
+        hold.take((size - paid) * BYTES_PER_BODY_BYTE)
+        return max(paid, size)
+
+
+def hold_of(scope: Scope) -> Hold:
+    hold: Hold = scope.get("hold") or Hold()
+    return hold

@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,12 @@ _NUMBER_SHAPES = bytes.maketrans(b"123456789E", b"000000000e")
 _MAYBE_NOT_FINITE = (b"NaN", b"Infinity", b"0" * 200, b"e000", b"e+000")
 
 
-def clean_json(body: bytes, limits: Limits) -> bytes:
+class Cleaned(NamedTuple):
+    body: bytes
+    items: int  # Its strings, arrays and objects.
+
+
+def clean_json(body: bytes, limits: Limits) -> Cleaned:
     """`body` in UTF-8, with U+FFFD for each lone surrogate. Refuses deep nesting, and numbers that no double holds."""
     text = _as_utf8(body)
     masked = text.replace(rb"\\", _BACKSLASH).replace(rb"\"", _QUOTE) if b"\\" in text else text
@@ -40,7 +46,7 @@ def clean_json(body: bytes, limits: Limits) -> bytes:
     limits.check("max_json_items", items, "The number of strings, arrays and objects in the body", None)
     _check_numbers(structure)
     mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", masked)
-    return mended.replace(_BACKSLASH, rb"\\").replace(_QUOTE, rb"\"") if count else text
+    return Cleaned(mended.replace(_BACKSLASH, rb"\\").replace(_QUOTE, rb"\"") if count else text, items)
 
 
 def _as_utf8(body: bytes) -> bytes:

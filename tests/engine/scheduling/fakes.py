@@ -14,7 +14,7 @@ from trueodds.engine.models.protocol import Capacity, Pools
 from trueodds.engine.request import Request
 from trueodds.engine.runner import Runner
 from trueodds.engine.scheduling.carry import Carry
-from trueodds.engine.scheduling.policy import Policy
+from trueodds.engine.scheduling.pacing import Pacer, Work
 from trueodds.engine.scheduling.scheduler import Scheduler
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.engine.scheduling.snapshots import Snapshots
@@ -23,7 +23,7 @@ from trueodds.engine.scheduling.windows import Windows
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.sampling.results import Sample, TokenLogprobs
-from trueodds.sampling.steering import Steering
+from trueodds.sampling.steering import Masks, Steering
 
 # So few tokens that prefixes meet and drafts come true.
 VOCAB, EOS, MAX_LEN, WINDOW = 4, 3, 70, 10
@@ -131,17 +131,12 @@ class FakeSampler:
         return lambda: found
 
 
-class Contrary(Policy):
-    """Makes each of the default policy's choices the other way."""
+class FixedPacer(Pacer):
+    """A token takes 10 ms, so a turn is about 22 of them and a step 128."""
 
-    def next_to_admit(self, waiting):
-        return waiting[-1]
-
-    def token_share(self, sequence, budget, behind):
-        return min(5, budget - behind)
-
-    def next_to_preempt(self, behind):
-        return behind[0]
+    def __init__(self, enabled):
+        super().__init__(Work(steps=1e-9, tokens=0.01, logits=1e-9, pairs=1e-9, context=1e-9))
+        self.enabled = enabled
 
 
 class Rig:
@@ -156,14 +151,14 @@ class Rig:
         overlap=False,
         speculate=False,
         share=True,
-        policy=Policy,
+        paced=False,
         pages=0,
         states=0,
     ):
         drafter, capacity = Drafter(30, lambda rows: 1) if speculate else None, Capacity(blocks, pages, states)
         carry = partial(Windows, pages, WINDOW) if pages else partial(Snapshots, states) if states else Carry
         self.scheduler = Scheduler(
-            policy(),
+            FixedPacer(paced),
             blocks=blocks,
             rows=rows,
             token_budget=budget,
@@ -171,25 +166,33 @@ class Rig:
             drafter=drafter,
             make_carry=carry,
         )
+        self.scheduler.learn = lambda *timings: None
         self.model = FakeModel()
         backend = Backend(ReferenceKernels(torch.device("cpu")), FakeSampler)
         self.runner = Runner(self.model, backend, MemoryPlan(MAX_LEN, rows, budget, 5, capacity, speculate, ()), None)
         self.loop = StepLoop(self.scheduler, self.runner, overlap=overlap)
         self.events = {}
 
-    def add(self, prompt, params, salt=""):
-        steering, stop_ids = Steering(params, VOCAB, [EOS]), frozenset([] if params.ignore_eos else [EOS])
-        sequence = Sequence(0, Request(prompt, params, salt), steering, (params.seed or 0, 0), stop_ids, MAX_LEN, VOCAB)
-        self.events[sequence] = []
-        self.scheduler.add(sequence)
-        return sequence
+    def add(self, prompt, params, salt="", **origin):
+        return self.add_request([(prompt, params, salt)], **origin)[0]
+
+    def add_request(self, prompts, **origin):
+        """Each is a prompt, its params and maybe a salt. `origin` is the tenant, the priority and `streamed`."""
+        sequences = []
+        for prompt, params, *salt in prompts:
+            steering, stop_ids = Steering(Masks(params, VOCAB, [EOS])), frozenset([] if params.ignore_eos else [EOS])
+            request = Request(prompt, params, *salt, **origin)
+            sequences.append(Sequence(0, request, steering, (params.seed or 0, 0), stop_ids, MAX_LEN, VOCAB))
+        self.events |= {sequence: [] for sequence in sequences}
+        self.scheduler.add(sequences)
+        return sequences
 
     def step(self):
         for sequence, event in self.loop.step():
             self.events[sequence].append(event)
 
     def drain(self):
-        for _ in range(5000):
+        for _ in range(50_000):
             if not self.loop.busy:
                 return
             self.step()

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from tests.engine.scheduling.fakes import Contrary, Rig, expected_output
+from tests.engine.scheduling.fakes import Rig, expected_output
 from trueodds.engine import SamplingParams
-from trueodds.engine.scheduling.policy import Policy
 
 ONE = SamplingParams(max_tokens=1)
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
@@ -34,6 +33,13 @@ def work(rig, *requests):
 def test_prompts_that_arrive_together_compute_their_prefix_once(shared, budget):
     requests = [([*prompt(shared), ending, 2], ONE) for ending in range(3)]
     assert work(Rig(budget=budget), *requests)[0] == shared + 3 * 2
+    assert work(Rig(budget=budget, paced=True), *requests)[0] == shared + 3 * 2
+
+
+@pytest.mark.parametrize("carry", [{"pages": 30}, {"states": 30}])
+def test_requests_that_take_turns_on_one_prompt_hand_over_its_carry(carry):
+    """Only the first chunk, whose writer was still alone, may be computed twice."""
+    assert work(Rig(budget=8, **carry), *[(prompt(60), ONE)] * 3)[0] <= 60 + 8
 
 
 def test_a_cached_prompt_costs_only_its_logits():
@@ -122,27 +128,6 @@ def test_a_step_is_launched_before_the_last_is_read_unless_a_row_needs_its_token
     for _ in range(3):
         rig.step()
     assert calls == order.split()
-
-
-@pytest.mark.parametrize(("policy", "running", "computed"), [(Policy, [0, 1], 24), (Contrary, [2, 1], 10)])
-def test_the_policy_chooses_who_runs_and_with_how_many_tokens(policy, running, computed):
-    rig = Rig(rows=2, policy=policy)
-    sequences = [rig.add(prompt(12), LONG, salt=str(number)) for number in range(3)]
-    rig.step()
-    assert [sequences.index(sequence) for sequence in rig.scheduler.running] == running
-    assert rig.scheduler.totals.computed_tokens == computed
-
-
-@pytest.mark.parametrize(("policy", "place"), [(Policy, 2), (Contrary, 1)])
-def test_the_policy_chooses_who_is_preempted(policy, place):
-    rig = Rig(blocks=7, policy=policy)
-    for number in range(3):
-        rig.add(prompt(4), LONG, salt=str(number))
-    rig.step()
-    admitted = list(rig.scheduler.running)
-    while not rig.scheduler.totals.preemptions:
-        rig.step()
-    assert list(rig.scheduler.waiting) == [admitted[place]]
 
 
 def test_the_runner_changes_no_sequence():

@@ -1,4 +1,4 @@
-"""Any order of arrivals, steps and aborts gives each sequence its own tokens and scores, and leaks nothing."""
+"""Any order of arrivals, steps and aborts gives each sequence its own results, leaks nothing, and is fair."""
 
 import os
 from collections import Counter
@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.scheduling.fakes import MAX_LEN, WINDOW, Contrary, Rig, digest, expected_output, odds
+from tests.engine.scheduling.fairness import Referee
+from tests.engine.scheduling.fakes import MAX_LEN, WINDOW, Rig, digest, expected_output, odds
 from trueodds.engine import SamplingParams
 from trueodds.engine.scheduling import snapshots
 from trueodds.engine.scheduling.windows import pages_for
@@ -22,30 +23,36 @@ class Scheduling(RuleBasedStateMachine):
     rig = carried = None
 
     @initialize(
-        blocks=st.sampled_from([7, 8, 11, 40]),
+        blocks=st.sampled_from([7, 8, 11, 40, 40]),
         budget=st.sampled_from([ROWS, 9, 33, 200]),
-        mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}, {"policy": Contrary}]),
+        mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}]),
+        paced=st.booleans(),
         spare=st.sampled_from([2, 2, 4, 30]),
     )
-    def start(self, blocks, budget, mode, spare):
+    def start(self, blocks, budget, mode, paced, spare):
         least = {"pages": min(blocks - 2, pages_for(WINDOW, budget)), "states": ROWS}
         self.slots = {self.carried: least[self.carried] + spare} if self.carried else {}
-        self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, **mode, **self.slots), set()
+        self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, paced=paced, **mode, **self.slots), set()
+        self.referee = Referee(self.rig, ROWS, short_of_memory=blocks < 40 or bool(self.carried))
 
     @rule(
         runs=RUNS,
         after=st.none() | st.integers(0, 99),
-        copies=st.integers(1, 3),
+        copies=st.sampled_from([1, 1, 2, 3, 6, 18]),
+        tenant=st.sampled_from("aab"),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
+        streamed=st.booleans(),
         max_tokens=st.sampled_from([0, 1, 5, 40]),
         alternatives=st.sampled_from([None, None, 0, 2]),
         first=st.sampled_from([1, 1, 16, 20]),
         salt=st.sampled_from(["", "", "", "other"]),
         on_host=st.sampled_from([False, False, False, True]),
     )
-    def arrive(self, runs, after, copies, max_tokens, alternatives, first, salt, on_host):
+    def arrive(self, runs, after, copies, tenant, priority, streamed, max_tokens, alternatives, first, salt, on_host):
         earlier = list(self.rig.events)
         prefix = earlier[after % len(earlier)].tokens if earlier and after is not None else []
         prompt = (prefix + [token for token, length in runs for _ in range(length)])[: MAX_LEN - 1]
+        choices = []
         for copy in range(copies):
             params = SamplingParams(
                 seed=copy % 2,
@@ -54,7 +61,8 @@ class Scheduling(RuleBasedStateMachine):
                 prompt_logprobs_from=first,
                 bad_words=[[1, 2]] if on_host else [],
             )
-            self.rig.add(prompt, params, salt)
+            choices.append((prompt, params, salt))
+        self.referee.requests.append(self.rig.add_request(choices, tenant=tenant, priority=priority, streamed=streamed))
 
     @rule(count=st.sampled_from([1, 1, 3, 12]))
     def step(self, count):
@@ -62,10 +70,10 @@ class Scheduling(RuleBasedStateMachine):
             self.rig.step()
             self.rows_and_blocks_add_up()
 
-    @precondition(lambda self: self.rig.scheduler.running)
+    @precondition(lambda self: self.rig.scheduler.queue.running)
     @rule(pick=st.integers(0, 99))
     def abort(self, pick):
-        alive = [*self.rig.scheduler.running, *self.rig.scheduler.waiting]
+        alive = list(self.rig.scheduler.queue.group_of)
         self.aborted.add(sequence := alive[pick % len(alive)])
         self.rig.scheduler.remove(sequence)
         self.rig.scheduler.remove(sequence)
@@ -73,12 +81,13 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def rows_and_blocks_add_up(self):
         scheduler = self.rig.scheduler
-        assert sorted([sequence.row for sequence in scheduler.running] + scheduler.free_rows) == list(range(ROWS))
-        assert not any(sequence.block_table.blocks for sequence in scheduler.waiting)
-        held = Counter(block for sequence in scheduler.running for block in sequence.block_table.blocks)
+        assert sorted([sequence.row for sequence in scheduler.queue.running] + scheduler.free_rows) == list(range(ROWS))
+        waiting = [sequence for sequence in scheduler.queue.group_of if sequence not in scheduler.queue.running]
+        assert len(waiting) == scheduler.stats().waiting and not any(it.block_table.blocks for it in waiting)
+        held = Counter(block for sequence in scheduler.queue.running for block in sequence.block_table.blocks)
         assert all(block.ref_count == count for block, count in held.items())
         assert len({block.id for block in held}) == len(held) == scheduler.stats().blocks_held
-        slots = Counter(slot for sequence in scheduler.running for slot in sequence.block_table.held.values())
+        slots = Counter(slot for sequence in scheduler.queue.running for slot in sequence.block_table.held.values())
         assert all(slot.ref_count == count for slot, count in slots.items())
         assert len({slot.id for slot in slots}) + scheduler.carry.pool.available == self.slots.get(self.carried, 1) - 1
 
@@ -86,6 +95,7 @@ class Scheduling(RuleBasedStateMachine):
         if self.rig is None:
             return
         self.rig.drain()
+        assert not self.rig.scheduler.queue.group_of
         self.rows_and_blocks_add_up()
         for sequence, events in self.rig.events.items():
             prompt, params = sequence.tokens[: sequence.prompt_len], sequence.params

@@ -54,7 +54,7 @@ def test_scanning_agrees_with_parsing(document):
 
     body = json.dumps([document]).encode()
     mended = json.dumps([document], ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert json.loads(clean_json(body, Limits(max_json_depth=depth([document])))) == json.loads(mended)
+    assert json.loads(clean_json(body, Limits(max_json_depth=depth([document]))).body) == json.loads(mended)
     with pytest.raises(InvalidRequest, match="--max-json-depth"):
         clean_json(body, Limits(max_json_depth=depth(document)))
 
@@ -62,7 +62,7 @@ def test_scanning_agrees_with_parsing(document):
 @pytest.mark.parametrize("number", [b"NaN", b"1e+999", b"9" * 400])
 def test_scanning_sees_across_its_slices(monkeypatch, number):
     monkeypatch.setattr("trueodds.server.http.guards.json_text._SLICE_BYTES", 2)
-    assert clean_json(b'[["a"]]', Limits(max_json_depth=2, max_json_items=3)) == b'[["a"]]'
+    assert clean_json(b'[["a"]]', Limits(max_json_depth=2, max_json_items=3)) == (b'[["a"]]', 3)
     with pytest.raises(InvalidRequest, match="not a finite"):
         clean_json(b"[%b]" % number, Limits())
 
@@ -88,4 +88,4 @@ def test_a_compressed_body_is_refused():
 def test_no_parser_reads_another_text_than_the_one_that_was_checked(client, mark):
     body = mark + json.dumps({"prompt": "Hi"}).encode("utf-16-le" if mark == codecs.BOM_UTF8 else "utf-8")
     assert "not valid JSON" in error_of(client.post("/v1/completions", content=body), 400)["message"]
-    assert affinity_key(clean_json(body, Limits()), "") is None
+    assert affinity_key(clean_json(body, Limits()).body, "") is None

@@ -22,7 +22,8 @@ from trueodds.server.structured import grammars as grammars_module
 from trueodds.server.structured.grammars import Grammars
 from trueodds.server.structured.parts import json_part
 from trueodds.server.structured.recipe import Recipe
-from trueodds.server.structured.trial import Trial
+from trueodds.server.structured.trial import TooSlow, Trial
+from trueodds.server.structured.trial_pool import WORKERS
 from trueodds.server.wire.structured import StructuredOutputs
 
 TOKENIZER = small_tokenizer(marker_tokens=True)
@@ -142,7 +143,7 @@ def test_a_grammar_that_has_had_its_trial_waits_for_no_other(grammars, monkeypat
     async def ask():
         await grammars.compile(known, "tools")
         monkeypatch.setattr(Trial, "run", lambda self, source: released.wait() and run(self, source))
-        sources = [Recipe(json_part({"const": count})) for count in range(grammars_module.WORKERS)]
+        sources = [Recipe(json_part({"const": count})) for count in range(WORKERS)]
         slow = asyncio.gather(*(grammars.compile(source, "tools") for source in sources))
         await asyncio.sleep(0)
         try:
@@ -235,6 +236,38 @@ def test_a_cancelled_request_leaves_the_grammar_to_the_others(grammars):
         return await staying
 
     assert len(allowed(asyncio.run(race())[0].start(), WIDTH)) == 1
+
+
+def endless(number):
+    return Recipe(json_part({"properties": {f"a{number}": {"type": "integer", "multipleOf": 123456789}}}))
+
+
+def test_slow_grammars_hold_up_no_quick_one_and_stop_when_their_clients_leave(monkeypatch):
+    grammars, run, at_work = Grammars(*described(TOKENIZER), ENDINGS, Limits(max_grammar_seconds=600)), Trial.run, []
+
+    def record(trial, recipe):
+        if b"multipleOf" in recipe and trial._seconds < 600:
+            raise TooSlow
+        at_work.append(recipe)
+        try:
+            return run(trial, recipe)
+        finally:
+            at_work.remove(recipe)
+
+    async def main():
+        slow = [asyncio.create_task(grammars.compile(endless(number), "tools")) for number in range(3 * WORKERS)]
+        while len(at_work) < WORKERS:
+            await asyncio.sleep(0.01)
+        await grammars.compile(Recipe(json_part({"const": 1})), "tools")
+        assert not any(task.done() for task in slow)
+        for task in slow:
+            task.cancel()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()}, timeout=60)
+        assert not at_work and len(grammars._cache) == 1
+
+    monkeypatch.setattr(Trial, "run", record)
+    asyncio.run(main())
+    grammars.close()
 
 
 def test_a_model_that_cannot_end_is_refused_a_grammar():
