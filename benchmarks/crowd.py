@@ -1,4 +1,4 @@
-"""The clients of `make soak`: honest ones, ones that leave or stop reading, and ones that send nonsense."""
+"""The clients of `make soak`: honest ones, greedy ones, and ones that leave, stop reading or send nonsense."""
 
 import http.client
 import json
@@ -7,7 +7,10 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
+
+from benchmarks import neighbours
 
 Json = dict[str, Any]
 
@@ -28,6 +31,13 @@ _BAD_BODIES = [
     b'{"prompt": "%b"}' % (b"too long " * 8_000),
     b'{"prompt": "%b"}' % (b"far too long " * 80_000),
     b"[" * 100_000,
+]
+_NEIGHBOURS: list[Callable[[], neighbours.Neighbour]] = [
+    partial(neighbours.many_prompts, 64),
+    neighbours.long_prompt,
+    *(partial(neighbours.long_lists, field, 64) for field in ("stop_token_ids", "bad_words", "logit_bias")),
+    partial(neighbours.large_bodies, 900_000),
+    partial(neighbours.abandoned_texts, 2_000_000),
 ]
 
 
@@ -59,6 +69,7 @@ class Visitor:
             self.leave_in_mid_body: 1,
             self.stop_reading: 1,
             self.send_nonsense: 2,
+            self.be_a_bad_neighbour: 1,
         }
         [habit] = self._random.choices(list(habits), list(habits.values()))
         try:
@@ -120,12 +131,21 @@ class Visitor:
             if "error" not in json.load(_reply(link, 413 if oversized else 400)):
                 raise Fault(f"The refusal of {body[:60]!r} has no error.")
 
+    def be_a_bad_neighbour(self) -> None:
+        """It is no larger than the soak's queue and context, and it leaves before long."""
+        path, bodies, _ = self._random.choice(_NEIGHBOURS)()
+        with self._request(path, bodies[0]) as link:
+            link.sock.settimeout(self._random.uniform(0, 2 * CLIENT_TIMEOUT))
+            with suppress(TimeoutError):
+                _reply(link).read()
+
     def _text(self, words: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=words))
 
     def _chat(self, **fields: Any) -> Json:
         messages = [_SYSTEM, {"role": "user", "content": self._text(8)}]
-        return {"messages": messages, "max_tokens": self._random.randint(8, 64), **fields}
+        priority = self._random.choice([0, 0, -1, 1])
+        return {"messages": messages, "max_tokens": self._random.randint(8, 64), "priority": priority, **fields}
 
     def _whole(self, path: str, body: Json) -> Json:
         with self._request(path, body) as link:

@@ -35,7 +35,8 @@ _CHAT_TOKENS = 32
 _SECONDS_BEFORE_HANGING_UP = 1.5
 # The first chat is streaming when the neighbour arrives. Each other comes after a pause of up to this, in which the
 # neighbour has the server to itself.
-_CHATS, _PAUSE_SECONDS = 3, 1.0
+_PAUSE_SECONDS = 1.0
+_VISIT_SECONDS = 15  # Unless the neighbour has its answers sooner.
 
 
 def measure(rounds: int) -> str:
@@ -45,16 +46,18 @@ def measure(rounds: int) -> str:
             step = median(gap for times in server.arrivals(BATCH) for gap in np.diff(times))
             chats = []
             for _ in range(rounds):
-                with _visiting(server, make()):
-                    for _ in range(_CHATS):
+                with _visiting(server, make()) as is_over:
+                    chats.append(_chat(server))
+                    time.sleep(random.uniform(0.2, _PAUSE_SECONDS))
+                    while not is_over():
                         chats.append(_chat(server))
                         time.sleep(random.uniform(0.2, _PAUSE_SECONDS))
         firsts, gaps = [times[0] for times in chats], np.concatenate([np.diff(times) for times in chats])
         p50, p99 = np.percentile(gaps, [50, 99])
         times = (figure(1e3 * seconds) for seconds in (median(firsts), max(firsts), p50, p99, step))
-        rows.append([name, *times, f"{p99 / step:.1f}×"])
-    head = ["Beside", "First token, ms", "Its worst", "p50, ms", "p99, ms", "16-stream step, ms", "p99 ÷ step"]
-    return f"{processor()} {rounds * _CHATS} chats in each row.\n\n{table(head, rows)}"
+        rows.append([name, str(len(chats)), *times, f"{p99 / step:.1f}×"])
+    head = ["Beside", "Chats", "First token, ms", "Its worst", "p50, ms", "p99, ms", "16-stream step, ms", "p99 ÷ step"]
+    return f"{processor()}\n\n{table(head, rows)}"
 
 
 def _chat(server: Server) -> list[float]:
@@ -64,7 +67,7 @@ def _chat(server: Server) -> list[float]:
 
 
 @contextmanager
-def _visiting(server: Server, neighbour: Neighbour) -> Iterator[None]:
+def _visiting(server: Server, neighbour: Neighbour) -> Iterator[Callable[[], bool]]:
     """It arrives a moment after this is entered, and leaves at the end. Only a full queue may have refused it."""
 
     def send(link: http.client.HTTPConnection, body: bytes) -> None:
@@ -74,13 +77,20 @@ def _visiting(server: Server, neighbour: Neighbour) -> Iterator[None]:
             time.sleep(_SECONDS_BEFORE_HANGING_UP)
             link.close()
 
+    def answered() -> list[http.client.HTTPConnection]:
+        readable, _, _ = select.select([link.sock for link in links if link.sock], [], [], 0)
+        return [link for link in links if link.sock in readable]
+
+    def is_over() -> bool:
+        return time.monotonic() > end or (not neighbour.hangs_up and len(answered()) == len(links))
+
+    end = time.monotonic() + (_VISIT_SECONDS / 3 if neighbour.hangs_up else _VISIT_SECONDS)
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         connect = partial(http.client.HTTPConnection, "127.0.0.1", server.client.port)
         links = [stack.enter_context(closing(connect())) for _ in neighbour.bodies]
         sending = pool.map(send, links, neighbour.bodies)
-        yield
+        yield is_over
         list(sending)
-        answered, _, _ = select.select([link.sock for link in links if link.sock], [], [], 0)
-        for reply in (link.getresponse() for link in links if link.sock in answered):
+        for reply in (link.getresponse() for link in answered()):
             if reply.status not in (200, 429):
                 raise RuntimeError(f"The neighbour got HTTP {reply.status}: {reply.read(300)!r}")

@@ -26,7 +26,7 @@ def long_prompt(length: int = 3000) -> Neighbour:
     return Neighbour(COMPLETIONS, [encoded({"prompt": random_ids(length), "max_tokens": 1})])
 
 
-def long_lists(field: str, count: int = 2048) -> Neighbour:
+def long_lists(field: str, count: int = 2048, tokens: int = 8) -> Neighbour:
     """About 230 KB, nearly all of it in `field`."""
     lists = {
         "stop_token_ids": list(range(10_000, 46_000)),
@@ -34,7 +34,9 @@ def long_lists(field: str, count: int = 2048) -> Neighbour:
         "logit_bias": {str(token): -1 for token in range(10_000, 29_000)},
     }
     prompts = [random_ids(1) for _ in range(count)]
-    return Neighbour(COMPLETIONS, [encoded({"prompt": prompts, "max_tokens": 8, "min_tokens": 8, field: lists[field]})])
+    return Neighbour(
+        COMPLETIONS, [encoded({"prompt": prompts, "max_tokens": tokens, "min_tokens": tokens, field: lists[field]})]
+    )
 
 
 def large_bodies(size: int = 28_000_000) -> Neighbour:

@@ -1,5 +1,6 @@
 """The cores and the memory that this process may use, within the limits of its cgroups, v1 or v2."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -20,19 +21,24 @@ def usable_cores() -> int:
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, *shares))
 
 
-def held_memory() -> int:
-    """This process's resident bytes, less mapped files: those are page cache, which the kernel can drop."""
+def resident_memory() -> int:
     import psutil
 
-    process = psutil.Process().memory_info()
-    return int(process.rss - getattr(process, "shared", 0))
+    return int(psutil.Process().memory_info().rss)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread alone. Other C libraries have no such call."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def free_memory(own_limit: int | None = None) -> int:
     """Bytes that this process can still take. `own_limit` also counts what it holds already."""
     import psutil
 
-    held = held_memory()
+    process = psutil.Process().memory_info()
+    held = process.rss - getattr(process, "shared", 0)  # Mapped files are page cache, which the kernel can drop.
     room = [int(psutil.virtual_memory().available), *([] if own_limit is None else [own_limit - held])]
     for group in _groups("memory"):
         words = _read(group / "memory.stat").split()

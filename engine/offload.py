@@ -36,6 +36,8 @@ async def offload(size: int, work: Callable[..., Result], *args: object, foreign
             with contextlib.suppress(Exception, asyncio.CancelledError):
                 await asyncio.wrap_future(job)  # Until then it holds its memory.
         raise
+    finally:
+        del job  # With its exception it would make a cycle, and keep the request until the next full collection.
 
 
 def stop_if_cancelled() -> None:

@@ -24,6 +24,7 @@ class ScheduleBuilder:
     def __init__(self, cache: PrefixCache, carry: Carry, totals: EngineStats, pacer: Pacer, token_budget: int) -> None:
         self.cache, self.carry, self.totals = cache, carry, totals
         self._pacer, self._token_budget = pacer, token_budget
+        self._least_chunk = _LEAST_CHUNK
         self._begin()
 
     @property
@@ -54,7 +55,7 @@ class ScheduleBuilder:
         self.schedule = Schedule()
         self.scheduled: set[Sequence] = set()  # They have work in it, so they must keep their rows and blocks.
         self.budget = self._token_budget
-        self._least_chunk: int = _LEAST_CHUNK
+        self._least_chunk = _LEAST_CHUNK
 
     def _match(self, sequence: Sequence) -> None:
         if not sequence.fully_scheduled:

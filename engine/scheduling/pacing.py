@@ -7,7 +7,7 @@ from dataclasses import dataclass
 YARDSTICK_ROWS, _YARDSTICK_DEPTH = 16, 100
 # Each as a multiple of the yardstick, and as the least in seconds: nobody would notice a shorter one.
 _TURN, _LEAST_TURN = 1.2, 0.03
-_STEP, _LEAST_STEP = 8, 0.35
+_STEP, _LEAST_STEP = 10, 0.45
 _LEARNING_RATE = 0.3
 _MOST_SURPRISE = math.log(2)  # A page fault or a neighbour's burst must not undo what was learnt.
 

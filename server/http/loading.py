@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI
 
 from trueodds.engine import StartupError
-from trueodds.engine.host import held_memory
+from trueodds.engine.host import resident_memory
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
@@ -79,7 +79,7 @@ def _memory_lines(pipeline: "Pipeline") -> list[tuple[str, str]]:
     from trueodds.engine.memory_plan import size_text
 
     requests, stored = pipeline.budget.capacity, pipeline.responses.capacity
-    total = held_memory() + pipeline.plan.host_bytes + requests + stored
+    total = resident_memory() + pipeline.plan.host_bytes + requests + stored
     return [("Memory", f"up to {size_text(total)} on the host, with {size_text(requests)} for open requests")]
 
 

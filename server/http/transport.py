@@ -42,6 +42,7 @@ async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
         watching.cancel()
         if working.cancel():
             await asyncio.wait([working])  # It holds the request's memory until it has stopped.
+        del working  # With its exception it would make a cycle, and keep the request until the next full collection.
 
 
 class JsonReply(Response):

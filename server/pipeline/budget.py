@@ -3,12 +3,14 @@
 The amounts are upper estimates, taken before the memory is. For the event loop alone.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pydantic import ByteSize
 
+from trueodds.engine.host import release_freed_memory
 from trueodds.server.config import Limits
 from trueodds.server.errors import ApiError
 
@@ -27,6 +29,7 @@ class Budget:
         self.capacity = limits.max_request_memory or default_capacity
         self.held: Counter[str] = Counter()  # By tenant, as is the next.
         self.requests: Counter[str] = Counter()
+        self._freed = 0
 
     @contextmanager
     def hold(self, tenant: str) -> Iterator["Hold"]:
@@ -34,7 +37,10 @@ class Budget:
         try:
             yield hold
         finally:
-            hold.close()
+            self._freed += hold.close()
+            if self._freed > self.capacity // 16:
+                self._freed = 0
+                asyncio.get_running_loop().run_in_executor(None, release_freed_memory)
 
 
 class Hold:
@@ -74,9 +80,11 @@ class Hold:
             return size
         return min(size, min(budget.capacity, budget.limits.max_memory_per_key or budget.capacity) // 16)
 
-    def close(self) -> None:
-        self._change(-self._size)
+    def close(self) -> int:
+        """Returns what it held."""
+        self._change(-(size := self._size))
         self._budget = None
+        return size
 
     def _change(self, size: int) -> None:
         if self._budget is not None:

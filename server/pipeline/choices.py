@@ -1,8 +1,9 @@
 """A request's choices while they run."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from trueodds.engine import AsyncEngine, LogprobsMode, TokenEvent
@@ -39,7 +40,7 @@ class Choices:
         self._transcripts = [Transcript(vocabulary, rules) for _ in range(len(requests) * self._params.n)]
         self.output_is_kept = False  # Whether its reader holds what it has read until the end.
         self._footprint, generation.on_event = footprint, self._count
-        self._refusal: ApiError | None = None
+        self._refusal: Callable[[], ApiError] | None = None
 
     async def __aiter__(self) -> AsyncIterator[list[Piece]]:
         async for events in self._generation:
@@ -52,7 +53,7 @@ class Choices:
                 if failed is not None:
                     self.close()
                     if self._refusal is not None:
-                        raise self._refusal
+                        raise self._refusal()
                     # The request's own fault is no 5xx, which routers would retry.
                     status, code = (400, "generation_failed") if self._engine.alive else (503, "engine_stopped")
                     raise ApiError(status, as_flags(failed.error or "Generation failed."), code=code)
@@ -86,7 +87,7 @@ class Choices:
         try:
             self._footprint.add(event)
         except ApiError as refusal:
-            self._refusal = refusal
+            self._refusal = partial(ApiError, refusal.status, str(refusal), None, refusal.code, refusal.headers)
             self._generation.fail(str(refusal))
 
     def _read(self, events: list[TokenEvent]) -> tuple[list[Piece], TokenEvent | None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import tracemalloc
 
 import pytest
 
@@ -14,6 +15,7 @@ from trueodds.engine import (
     Overloaded,
     SamplingParams,
 )
+from trueodds.engine.request import Request
 
 LONG = SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
 
@@ -111,6 +113,19 @@ def test_a_call_runs_on_the_engine_s_thread_between_two_steps(engine, steps):
 
     asyncio.run(main())
     assert seen in ([("trueodds-engine", 3)], [("trueodds-engine", 4)])  # The fourth step may have begun.
+
+
+def test_a_request_s_choices_share_its_lists_and_their_prompt(engine):
+    ids = list(range(3, engine.vocab_size - 3))
+    lists = {"stop_token_ids": ids * 20, "bad_words": [[one, 5] for one in ids], "logit_bias": dict.fromkeys(ids, 1)}
+    requests = [Request([5] * 400, SamplingParams(n=128, min_tokens=1, **lists))] * 4
+    tracemalloc.start()
+    sequences = engine.prepare(requests)
+    for sequence in sequences:
+        sequence.steering.mask(sequence.tokens, 400, 0)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held / len(sequences) < 1500
 
 
 def test_a_dead_engine_fails_its_clients(engine, monkeypatch):

@@ -16,7 +16,7 @@ from prometheus_client.samples import Sample
 
 COMMAND = str(Path(sys.executable).with_name("trueodds"))
 PROCESSORS = Path(__file__).with_name("processors.py")
-SLOW, FATAL = f"slow={PROCESSORS}:Slow", f"fatal={PROCESSORS}:Fatal"
+SLOW, FATAL, HANGING = (f"{name.lower()}={PROCESSORS}:{name}" for name in ("Slow", "Fatal", "Hanging"))
 PATIENCE = 300  # Seconds. A first start compiles the kernels.
 
 

@@ -1,5 +1,6 @@
 """Processors that servers under test load from this file."""
 
+import re
 import time
 
 from trueodds.engine import Engine
@@ -11,6 +12,16 @@ class Slow:
 
     def __call__(self, input_ids, logits):
         time.sleep(min(abs(self.seconds), 0.01))
+
+
+class Hanging:
+    def __init__(self, with_gil: bool = False):
+        self.with_gil = with_gil
+
+    def __call__(self, input_ids, logits):
+        if self.with_gil:
+            re.fullmatch(r"(a+)+b", "a" * 99)
+        time.sleep(3600)
 
 
 class Fatal:

@@ -6,11 +6,24 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
+import httpx
 import pytest
 
 from tests.server.http.guarded import error_of
-from tests.server.process import COMMAND, FATAL, PATIENCE, SLOW, events_of, metric, serve, slow_stream, wait_for
+from tests.server.process import (
+    COMMAND,
+    FATAL,
+    HANGING,
+    PATIENCE,
+    SLOW,
+    events_of,
+    metric,
+    serve,
+    slow_stream,
+    wait_for,
+)
 from trueodds.server import cli
 from trueodds.server.cli import serve as command
 
@@ -123,3 +136,28 @@ def test_a_dead_engine_fails_its_clients_and_exits_1(tmp_path, long_model):
         assert "died" in whole.result().json()["error"]["message"]
         assert server.process.wait(PATIENCE) == 1
         assert "fell off the bus" in server.log
+
+
+def test_a_step_that_hangs_is_named_and_ends_the_server(tmp_path, long_model):
+    flags = ["--logits-processor", SLOW, "--logits-processor", HANGING, "--step-timeout", 3]
+    with (
+        serve(tmp_path, long_model, *flags) as server,
+        server.client() as client,
+        client.stream("POST", "/v1/completions", json=slow_stream(4000)) as stream,
+    ):
+        lines = stream.iter_lines()
+        assert "error" not in list(islice(events_of(lines), 400))[-1], "Many steps together are no hang."
+        hung = client.post("/v1/completions", json={"prompt": "Hi", "logits_processors": [{"name": "hanging"}]})
+        assert (hung.status_code, client.get("/health").status_code) == (503, 503)
+        assert "died" in list(events_of(lines))[-1]["error"]["message"]
+        assert server.process.wait(PATIENCE) == 1
+        assert "over 3 s, in the logits processor 'hanging'" in server.log and "time.sleep(3600)" in server.log
+
+
+@pytest.mark.slow
+def test_a_step_that_hangs_with_the_gil_ends_the_server_too(tmp_path, long_model):
+    with serve(tmp_path, long_model, "--logits-processor", HANGING, "--step-timeout", 1) as server:
+        processors = [{"name": "hanging", "args": {"with_gil": True}}]
+        with server.client() as client, pytest.raises(httpx.TransportError):
+            client.post("/v1/completions", json={"prompt": "Hi", "logits_processors": processors})
+        assert server.process.wait(PATIENCE) == 1 and "processors.py" in server.log

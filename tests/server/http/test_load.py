@@ -1,6 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
-from tests.server.http.guarded import ROWS, WAITING, error_of
+import pytest
+
+from tests.server.http.guarded import OTHER_KEY, ROWS, WAITING, error_of
 from tests.server.process import events_of, metric, slow_stream, wait_for, wait_until_idle
 
 ROUTE = "/v1/completions"
@@ -18,6 +21,36 @@ def test_a_full_queue_gives_429_and_stays_healthy(client):
         assert client.get("/health").status_code == 200
     wait_until_idle(client)
     assert client.post(ROUTE, json={"prompt": "Hi"}).status_code == 200
+
+
+def test_a_key_that_fills_the_queue_and_the_rows_keeps_no_other_key_out(keyed, client):
+    with client.stream("POST", ROUTE, json=slow_stream(4000, n=ROWS + WAITING)), keyed.client(OTHER_KEY) as other:
+        wait_for(lambda: metric(client, "vllm:num_requests_running") == ROWS, "the rows to fill")
+        assert other.post(ROUTE, json={"prompt": "Hi", "n": ROWS // 2}).status_code == 200
+        error_of(other.post(ROUTE, json={"prompt": "Hi", "n": ROWS}), 429)
+    wait_until_idle(client)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (ROUTE, {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 16}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}),
+        ("/v1/logprobs", {"prompt": "Hi", "continuations": [" there"]}),
+        ("/v1/decisions", {"input": "Hi", "questions": [{"type": "predicate", "instructions": "Polite?"}]}),
+    ],
+)
+def test_a_higher_priority_takes_a_row_from_a_lower_one(client, path, body):
+    with ExitStack() as streams:
+        for _ in range(ROWS):
+            streams.enter_context(client.stream("POST", ROUTE, json=slow_stream(4000)))
+        wait_for(lambda: metric(client, "vllm:num_requests_running") == ROWS, "the rows to fill")
+        ended = metric(client, "vllm:request_generation_tokens_sum")
+        reply = client.post(path, json=body | {"priority": -1})
+        assert (reply.status_code, reply.headers.get("x-trueodds-ignored-fields")) == (200, None), reply.text
+        assert metric(client, "vllm:request_generation_tokens_sum") - ended < 4000
+    wait_until_idle(client)
 
 
 def test_a_client_that_stops_reading_holds_a_bounded_backlog_and_delays_nobody(client):

@@ -2,7 +2,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.server.http.guarded import KEY, OTHER_KEY, ask
+from tests.server.http.guarded import KEY, OTHER_KEY, ROWS, ask
 from tests.server.process import metric, samples_of, slow_stream, strict_json, wait_for, wait_until_idle
 from trueodds.engine import EngineStats
 from trueodds.server.http.metrics import Metrics
@@ -32,6 +32,11 @@ def test_metrics_count_what_replies_report_under_vllms_names(client):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
+        **{f"request_{part}_time_seconds_count": 2 for part in ("queue", "prefill", "decode", "inference")},
+        "request_time_per_output_token_seconds_count": 2,
+        "request_prompt_tokens_sum": 80,
+        "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 10,
     }
     before = totals()
     body = {"prompt": [7] * 40, "max_tokens": 5, "ignore_eos": True, "cache_salt": "metrics"}
@@ -41,6 +46,23 @@ def test_metrics_count_what_replies_report_under_vllms_names(client):
     assert expected["prefix_cache_hits_total"] > 0
     assert {name: total - before[name] for name, total in totals().items()} == expected
     assert all(s.labels["model_name"] == "tiny" for s in samples_of(client) if s.name.startswith("vllm:"))
+
+
+def test_queue_prefill_and_decode_add_up_to_the_whole(client):
+    def sums():
+        wait_until_idle(client)
+        names = [f"request_{part}_time" for part in ("queue", "prefill", "decode")] + ["e2e_request_latency"]
+        return [metric(client, f"vllm:{name}_seconds_sum") for name in names]
+
+    before = sums()
+    client.post("/v1/completions", json=slow_stream(5, n=ROWS + 1))
+    *parts, whole = (after - earlier for after, earlier in zip(sums(), before, strict=True))
+    assert min(parts) > 0 and sum(parts) == pytest.approx(whole, rel=0.05)
+
+
+def test_the_cache_s_settings_are_labels(client):
+    blocks = str(int(metric(client, "trueodds:kv_blocks")))
+    assert metric(client, "vllm:cache_config_info", block_size="16", num_gpu_blocks=blocks) == 1
 
 
 @pytest.mark.parametrize(("held", "total", "usage"), [(0, 0, 0.25), (1, 10, 0.25), (9, 10, 0.9)])
