@@ -35,7 +35,7 @@ _COUNTERS = {
     "vllm:generation_tokens": ("Generated tokens.", "generation_tokens"),
     "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", "prompt_tokens"),
     "vllm:prefix_cache_hits": ("Prompt tokens found in the prefix cache.", "cached_prompt_tokens"),
-    "vllm:num_preemptions": ("Sequences that gave up their KV blocks.", "preemptions"),
+    "vllm:num_preemptions": ("Sequences that gave up their rows.", "preemptions"),
     "vllm:spec_decode_num_draft_tokens": ("Drafted tokens.", "drafted_tokens"),
     "vllm:spec_decode_num_accepted_tokens": ("Drafted tokens that were drawn.", "accepted_tokens"),
     "trueodds:steps": ("Engine steps.", "steps"),

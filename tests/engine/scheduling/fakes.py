@@ -132,7 +132,7 @@ class FakeSampler:
 
 
 class FixedPacer(Pacer):
-    """A token takes 10 ms, so a turn is about 22 of them and a step 128."""
+    """A token takes 10 ms, so a turn is about 20 of them and a step 160."""
 
     def __init__(self, enabled):
         super().__init__(Work(steps=1e-9, tokens=0.01, logits=1e-9, pairs=1e-9, context=1e-9))

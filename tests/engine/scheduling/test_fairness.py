@@ -15,7 +15,7 @@ from trueodds.engine.scheduling.turns import PRIORITY_PERIOD
 
 ONE = SamplingParams(max_tokens=1)
 LONG = SamplingParams(max_tokens=60, ignore_eos=True)
-TURN, STEP = 23, 129  # In tokens, at the rig's prices.
+TURN, STEP = 20, 161  # In tokens, at the rig's prices.
 _salts = map(str, itertools.count())
 
 
@@ -154,8 +154,8 @@ def test_many_prompts_together_have_one_turn_beside_a_stream_and_one_each_beside
 
 def test_streams_all_advance_in_every_step_unless_another_tenant_has_fewer():
     rig = crowded()
-    crowd = [rig.add_request(batch(1, 1, LONG), tenant="a")[0] for _ in range(92)]
-    assert run(rig, 5)[-1] == 92
+    crowd = [rig.add_request(batch(1, 1, LONG), tenant="a")[0] for _ in range(80)]
+    assert run(rig, 5)[-1] == 80
     [single] = rig.add_request(batch(1, 1, LONG), tenant="b")
     run(rig, 1)
     before = [sequence.generated for sequence in crowd]
