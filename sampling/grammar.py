@@ -57,7 +57,7 @@ class GrammarCompiler:
             raise InvalidRequest(_cause(matcher))
         if warnings := matcher.get_grammar_warnings():
             raise InvalidRequest(warnings[0])
-        return CompiledGrammar(matcher)
+        return CompiledGrammar(matcher, len(source))
 
     def _with_token_ids(self, source: str) -> str:
         """Lark may name an added token as `<think>`, special or not. llguidance knows only special ones by name."""
@@ -92,8 +92,8 @@ class CompiledGrammar:
     llguidance's copies of a matcher share its lexer, with the lexer's budget and its error.
     """
 
-    def __init__(self, untouched: LLMatcher) -> None:
-        self._untouched = untouched
+    def __init__(self, untouched: LLMatcher, source_bytes: int) -> None:
+        self._untouched, self.source_bytes = untouched, source_bytes
 
     def start(self) -> Matcher:
         return Matcher(self._untouched.deep_copy())

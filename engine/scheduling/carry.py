@@ -28,8 +28,8 @@ class Carry:
     def __init__(self, slots: int = 0) -> None:
         self.pool = SlotPool(slots)
 
-    def admits(self, blocks_lacking: Iterable[int]) -> bool:
-        """Whether there is room for sequences that have so many blocks yet to compute."""
+    def admits(self, blocks_lacking: Iterable[int], freed: int) -> bool:
+        """Whether, with `freed` more slots, there is room for sequences that have so many blocks yet to compute."""
         return True
 
     def nearest(self, table: BlockTable, start: int) -> int:

@@ -8,8 +8,8 @@ from trueodds.engine.scheduling.queue import Group, Queue, Tenant
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.ops.paging import blocks_for
 
-# After so many others were admitted ahead of the request that has waited longest, it is next, whatever its size or
-# priority.
+# After so many others were admitted ahead of the request that has waited longest, it is overdue: it is next, whatever
+# its size or priority, and may take back what they hold.
 MAX_OVERTAKEN = 32
 
 Measure = Callable[[Sequence], int]
@@ -23,19 +23,14 @@ def in_blocks(sequence: Sequence) -> int:
     return blocks_for(len(sequence.tokens))
 
 
-def is_overdue(group: Group) -> bool:
-    return group.overtaken >= MAX_OVERTAKEN and not group.running
-
-
 class Policy:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
 
     @property
     def overdue(self) -> Group | None:
-        """Nobody else may take a free row or block before it has."""
         group = self._queue.longest_waiting
-        return group if group is not None and is_overdue(group) else None
+        return group if group is not None and group.overtaken >= MAX_OVERTAKEN else None
 
     def next_to_admit(self, refusals: Counter[Tenant]) -> Group | None:
         """Of the tenant with the fewest rows. After one refusal its shortest prompt has a try, and after two none."""
@@ -54,15 +49,21 @@ class Policy:
         def next_debtor() -> Group | None:
             if (richest := held.richest(it for it in self._queue.tenants.values() if it is not own)) is not None:
                 group = held.weakest(richest.seated)
-                if group and (owes(group, richest, own) or (is_overdue(claimant) and len(held.running[group]) > 1)):
+                if group and owes(group, richest, own):
                     return group
             if (group := held.weakest(it for it in own.seated if it is not claimant)) is None:
                 return None
-            fair = is_overdue(claimant) or (group.priority == claimant.priority and owes(group, group, claimant))
+            fair = group.priority == claimant.priority and owes(group, group, claimant)
             return group if held.rank(group) > claimant.priority or (fair and len(held.running[group]) > 1) else None
 
         while (debtor := next_debtor()) is not None:
             yield held.pop(debtor)
+        if claimant is self.overdue:
+            for sequence in reversed(self._queue.running):
+                group = self._queue.group_of[sequence]
+                overtook = sequence.admission > claimant.waiting_since and held.rank(group) > -math.inf
+                if overtook and held.running[group][-1:] == [sequence]:
+                    yield held.pop(group)
 
     def next_to_preempt(self) -> Sequence:
         """Who gives up its blocks when a running sequence needs one more."""

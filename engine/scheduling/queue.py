@@ -50,17 +50,19 @@ class Group(Account):
     draw_seconds: float  # What one of its draws last took on the host: masks, processors and the sampler.
     decoded_in: int = 0  # The last step in which its sequences decoded ahead of the turns.
     claims: int = 0  # Rows that it could have used in the last step, and found no room for.
+    waiting_since: int = 0  # How many admissions there had been when it was last left without a row.
     overtaken: int = 0  # Admissions of others, while it had waited longest for a first row.
 
 
 class Queue:
     def __init__(self) -> None:
         self.tenants: dict[str, Tenant] = {}
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # In the order of their admission.
         self.waiting = 0
         self.group_of: dict[Sequence, Group] = {}
         self._unseated: dict[Group, None] = {}  # Of all tenants, in the order in which they began to wait.
         self._arrivals = count()
+        self._admissions = 0
 
     @property
     def longest_waiting(self) -> Group | None:
@@ -92,6 +94,7 @@ class Queue:
             group.tenant.seated.append(group)
         group.running.append(sequence := group.waiting.popleft())
         self.running.append(sequence)
+        sequence.admission = self._admissions = self._admissions + 1
         group.tenant.rows += 1
         group.claims = max(0, group.claims - 1)
         self.waiting -= 1
@@ -110,7 +113,7 @@ class Queue:
         if not group.running:
             group.tenant.seated.remove(group)
             group.claims = 0
-            group.overtaken *= not sequence.finished
+            group.overtaken = 0 if sequence.finished else group.overtaken
             if group.waiting:
                 self._unseat(group)
             self._drop_if_idle(group.tenant)
@@ -127,6 +130,7 @@ class Queue:
     def _unseat(self, group: Group) -> None:
         insort(group.tenant.unseated, group, key=_PLACE)
         self._unseated[group] = None
+        group.waiting_since = self._admissions
 
     def _leave_unseated(self, group: Group) -> None:
         group.tenant.unseated.remove(group)

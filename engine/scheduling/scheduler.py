@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from collections.abc import Sequence as Items
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ class Scheduler:
         self._token_budget = token_budget
         self._share_prefixes = share_prefixes
         self._drafter, self._make_carry = drafter, make_carry
-        self._admissions = 0
+        self._tries = 0  # At admission.
         # Each about the step that is being scheduled.
         self._ran_out = False  # Of blocks.
         self._preempted: set[Sequence] = set()  # They sit it out: a last token may still be on the device.
@@ -140,19 +140,18 @@ class Scheduler:
     def _admit_claimants(self) -> None:
         """Gives a row to each request that has none, and to those that ran short: a free one, or one that is owed."""
         refusals: Counter[Tenant] = Counter()
-        while group := self._next_claimant(refusals):
-            if not (self.free_rows or any(self._policy.displaced_by(group, in_rows))):
+        if (overdue := self._policy.overdue) is not None and self._has_row_for(overdue):
+            self._admit(overdue, displacing=True)
+        while group := self._policy.next_to_admit(refusals):
+            if not self._has_row_for(group):
                 refusals[group.tenant] += 2
             elif not self._admit(group, displacing=True):
-                if group is self._policy.overdue:
-                    break
                 refusals[group.tenant] += 1
         for sequence in self.queue.running:
             self.queue.group_of[sequence].claims = 0
 
-    def _next_claimant(self, refusals: Counter[Tenant]) -> Group | None:
-        overdue = self._policy.overdue
-        return overdue if overdue and refusals[overdue.tenant] < 2 else self._policy.next_to_admit(refusals)
+    def _has_row_for(self, claimant: Group) -> bool:
+        return bool(self.free_rows) or any(self._policy.displaced_by(claimant, in_rows))
 
     def _serve(self, group: Group, seconds: float) -> tuple[float, bool]:
         """A request's turn. Its oldest sequences go first, and it starts another only with time to spare."""
@@ -169,7 +168,7 @@ class Scheduler:
                 at += 1
             elif not group.waiting:
                 break
-            elif self._ran_out or self._policy.overdue or not (self.free_rows and self._admit(group)):
+            elif self._ran_out or not (self.free_rows and self._admit(group)):
                 group.claims = len(group.running)
                 break
         return spent(), not group.waiting and all(it.decoding for it in group.running)
@@ -179,14 +178,14 @@ class Scheduler:
         sequence = group.waiting[0]
         if sequence in self._preempted:
             return False
-        self._admissions += 1
+        self._tries += 1
         if not self._share_prefixes:
-            sequence.block_table.salt = str(self._admissions)
+            sequence.block_table.salt = str(self._tries)
         self.cache.match_prefix(sequence.block_table, sequence.tokens, sequence.input_length)
-        while shortage := self._shortage(sequence):
-            if not (displacing and self._displace(group, shortage)):
-                self.cache.release(sequence.block_table)
-                return False
+        self._promised = self._promised or {it: _blocks_lacking(it) for it in self.queue.running}
+        if not (self._fits(sequence, self._promised.values()) or (displacing and self._displace(group))):
+            self.cache.release(sequence.block_table)
+            return False
         if not self.free_rows:
             self._preempt(next(self._policy.displaced_by(group, in_rows)))
         self._promised[sequence] = _blocks_lacking(sequence)
@@ -196,23 +195,26 @@ class Scheduler:
         self._builder.schedule.admitted.append(sequence)
         return True
 
-    def _shortage(self, sequence: Sequence) -> int:
-        """In blocks. A lack of the carry's slots counts as one."""
-        self._promised = self._promised or {it: _blocks_lacking(it) for it in self.queue.running}
-        promised, lacking, table = self._promised.values(), _blocks_lacking(sequence), sequence.block_table
+    def _fits(self, sequence: Sequence, promised: Collection[int], blocks: int = 0, slots: int = 0) -> bool:
+        """Whether it would, were so many more `blocks` and `slots` free."""
+        lacking, table = _blocks_lacking(sequence), sequence.block_table
+        if sum(promised) + lacking > self.cache.available + blocks:
+            return False
         again = blocks_for(table.length - self.carry.nearest(table, table.length))
-        return max(sum(promised) + lacking - self.cache.available, not self.carry.admits([*promised, lacking + again]))
+        return self.carry.admits([*promised, lacking + again], slots)
 
-    def _displace(self, claimant: Group, blocks: int) -> bool:
-        """Preempts sequences that owe it their blocks, but only if that frees enough."""
-        owing, released = [], Counter[object]()
+    def _displace(self, claimant: Group) -> bool:
+        """Preempts sequences that owe it their memory, but only if that frees enough."""
+        promised, released, blocks, slots = dict(self._promised), Counter[object](), 0, 0
         for sequence in self._policy.displaced_by(claimant, in_blocks):
-            owing.append(sequence)
-            released.update(own := sequence.block_table.blocks)
-            blocks -= _blocks_lacking(sequence) + sum(released[block] == block.ref_count for block in own)
-            if blocks <= 0:
-                for each in owing:
-                    self._preempt(each)
+            del promised[sequence]
+            table = sequence.block_table
+            released.update([*table.blocks, *table.held.values()])
+            blocks += sum(released[block] == block.ref_count for block in table.blocks)
+            slots += sum(released[slot] == slot.ref_count for slot in table.held.values())
+            if self._fits(claimant.waiting[0], promised.values(), blocks, slots):
+                for owing in [it for it in self._promised if it not in promised]:
+                    self._preempt(owing)
                 return True
         return False
 

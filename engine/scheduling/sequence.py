@@ -42,6 +42,7 @@ class Sequence:
         self.scores: list[Score] = []
         self.in_flight = 0  # Its events that are scheduled, and not yet read from the device.
         self.decoding = False  # It has a row, and its next event takes one token.
+        self.admission = 0  # The number of its latest, among the engine's.
         self.admitted_at = 0.0  # When it first got a row, by `time.perf_counter`.
         self.counted = 0  # Prompt tokens in the statistics so far, so that preemption counts none twice.
         self.cached_tokens = 0

@@ -82,7 +82,8 @@ class Turns:
             sequences = [it for it in group.running if it.decoding] if is_small(group) else []
             if sequences:
                 positions = sum(len(it.tokens) for it in sequences)
-                found.append((group, sequences, self._pacer.decode_seconds(len(sequences), positions)))
+                seconds = self._pacer.decode_seconds(len(sequences), positions) + len(sequences) * group.draw_seconds
+                found.append((group, sequences, seconds))
             if group.waiting or len(sequences) < len(group.running):
                 self._rivals.setdefault(tenant, []).append(group)
         return found

@@ -26,8 +26,8 @@ class Windows(Carry):
         self._filled_before: dict[Slot, int] = {}  # Of the pages that this step writes.
         self._copies: list[tuple[int, int]] = []
 
-    def admits(self, blocks_lacking: Iterable[int]) -> bool:
-        return sum(min(blocks, pages_for(self._window, 0)) for blocks in blocks_lacking) <= self.pool.available
+    def admits(self, blocks_lacking: Iterable[int], freed: int) -> bool:
+        return sum(min(blocks, pages_for(self._window, 0)) for blocks in blocks_lacking) <= self.pool.available + freed
 
     def nearest(self, table: BlockTable, start: int) -> int:
         index = (start - 1) // BLOCK_SIZE

@@ -17,6 +17,8 @@ from trueodds.server.errors import ApiError
 DEFAULT_CAPACITY = 4 * 2**30
 # A request may hold so many times what it leaves free. So large ones always leave room for smaller ones.
 _TIMES_THE_REST = 4
+# One that has begun would lose its work, so it may grow until only this share of the budget is left.
+_LAST_RESERVE = 1 / 64
 
 # Measured on the worst inputs, such as a text of digits, each of them a token, with one character beyond 16 bits.
 BYTES_PER_BODY_BYTE = 24
@@ -50,9 +52,15 @@ class Hold:
         """Without a budget it refuses nothing."""
         self._budget, self._tenant = budget, tenant
         self._size = 0
+        self.begun = False  # Whether the engine has accepted some of the request.
 
     def take(self, size: int) -> None:
         """Raises ApiError, and then takes nothing."""
+        self.check(size)
+        self._change(size)
+
+    def check(self, size: int) -> None:
+        """Raises what `take` would."""
         if (budget := self._budget) is None or size <= 0:
             return
         most, own = budget.limits.max_requests_per_key, self._size + size
@@ -67,9 +75,8 @@ class Hold:
                 message = f"The request would need {_shown(own)} of memory, and one may have {largest} ({flag})."
                 raise ApiError(413, message, code="limit_exceeded")
         for capacity, held, flag in pools:
-            if own > _TIMES_THE_REST * (capacity - held - size):
+            if capacity - held - size < min(own / _TIMES_THE_REST, capacity * _LAST_RESERVE if self.begun else own):
                 raise _later(f"The request needs {_shown(own)} of memory, and open requests hold too much ({flag}).")
-        self._change(size)
 
     def give_back(self, size: int) -> None:
         self._change(-size)

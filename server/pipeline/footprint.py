@@ -8,18 +8,20 @@ from trueodds.server.pipeline.budget import Hold
 _CHOICE, _TOKEN, _ODDS, _ALTERNATIVE = 4096, 512, 512, 8
 _PROMPT_ID = 16  # In the request's list, and in the engine's.
 _AT_ONCE = 2**16
+_LIKELY_TOKENS = 256  # Clients set max_tokens far above what they expect.
 
 
 class Footprint:
     def __init__(self, hold: Hold, requests: list[Request], rows: int, context: int) -> None:
-        """Takes what is certain, and for a whole reply what its `max_tokens` allow. Raises ApiError."""
+        """Takes what is certain, and for a whole reply what is likely. Raises ApiError."""
         params, lengths = requests[0].params, [len(request.tokens) for request in requests]
         choices = len(requests) * params.n
         self._hold, self._per_token = hold, _TOKEN + _odds_bytes(_alternatives(params))
         # A choice that runs has a copy of its prompt.
         self._state = choices * _CHOICE + sum(lengths) * _PROMPT_ID + min(choices, rows) * max(lengths) * 8
         scored = sum(max(0, len(it.tokens) - it.params.prompt_logprobs_from) for it in requests) * params.n
-        tokens = 0 if requests[0].streamed else choices * min(params.max_tokens or 0, context)
+        likely = context if params.ignore_eos else max(params.min_tokens, _LIKELY_TOKENS)
+        tokens = 0 if requests[0].streamed else choices * min(params.max_tokens or 0, likely, context)
         self._paid, self._unsent = hold.affordable(tokens * self._per_token), 0
         self._scores = scored * _odds_bytes(params.prompt_logprobs)
         hold.take(self._state + self._paid + self._scores)

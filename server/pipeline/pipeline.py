@@ -34,6 +34,7 @@ from trueodds.server.text.vocabulary import Vocabulary
 # A bad word is tokenized four times, so it is as much work as so many bytes of text.
 _BAD_WORD_SIZE = 64
 _ARGUMENT_BYTES = 128  # Each choice's processors have their own copy of every list and object in their arguments.
+_MATCHER_BYTES = 10  # For each byte of a grammar, in each choice that runs.
 _OFFSET_BYTES, _ECHOED_BYTES = 40, 4  # For a token, and for a byte of text.
 _LEAST_BUDGET = 64 * 2**20
 
@@ -92,6 +93,7 @@ class Pipeline:
         if job.processors:
             arguments = await offload(caller.size, lambda: to_json(job.processors).count(b","))
             caller.hold.take(len(ids) * params.n * arguments * _ARGUMENT_BYTES)
+        caller.hold.take(min(len(ids) * params.n, self.plan.max_num_seqs) * shaped.grammar_bytes * _MATCHER_BYTES)
         salt, rules = caller.salt(job.cache_salt), text_rules(job, params, self.vocabulary, shaped.shape)
         choices = await self.submit([caller.request(tokens, params, salt) for tokens in ids], rules, caller.hold)
         caller.usage, caller.relaxed = choices.usage, shaped.relaxed
@@ -107,6 +109,7 @@ class Pipeline:
             raise
         except InvalidRequest as refusal:
             raise InvalidRequest(as_flags(str(refusal)), refusal.param, refusal.code) from None
+        hold.begun = True
         return Choices(self.engine, generation, requests, self.vocabulary, rules, footprint)
 
     def token_ids(self, prompt: Prompt, *, must_fit: bool = True, closed: bool = False) -> list[int]:

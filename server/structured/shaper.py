@@ -28,6 +28,7 @@ class Shaped(NamedTuple):
     grammar: Grammar | None  # None if the reply is free.
     relaxed: list[str]  # The keywords of tools' schemas that the grammar leaves out.
     stop_ids: list[int]  # Tokens that end the reply, though the checkpoint does not say so.
+    grammar_bytes: int
 
 
 class Shaper:
@@ -45,6 +46,7 @@ class Shaper:
         self._spelling = Spelling(
             vocabulary.bytes_of, vocabulary.special_ids - vocabulary.special_ids_in(self._all_markup)
         )
+        self._digit_tokens = DigitTokens(self._spelling)
         stop_id = self.grammars.added_ids.get(conventions.call_format.stop)
         self._stop_ids = [] if stop_id is None or stop_id in eos_token_ids else [stop_id]
         # Some tokenizers have added tokens for whitespace and plain words, which markup does not depend on.
@@ -78,6 +80,7 @@ class Shaper:
             )
         grammar: Grammar | None = None
         relaxed: list[str] = []
+        grammar_bytes = 0
         if constrained:
             if answer and functions:  # By itself first, so that a refusal names the field at fault.
                 await self.grammars.compile(Recipe(answer.grammar), answer.param, size)
@@ -86,20 +89,17 @@ class Shaper:
             grammar, relaxed = await self.grammars.compile(
                 recipe, answer.param if answer and not held else "tools", size
             )
+            grammar_bytes = grammar.source_bytes
             if (json_answer := answer is not None and "json_schema" in answer.grammar) or held:
                 grammar = BoundedDigits(grammar, shape, json_answer, self._digit_tokens)
         if demand.thinking_budget is not None and shape.thinking != "never":
             grammar = ThinkingBudget(grammar, demand.thinking_budget, shape, self._closer_ids, self._spelling)
-        return Shaped(shape, grammar, relaxed, self._stop_ids if functions else [])
+        return Shaped(shape, grammar, relaxed, self._stop_ids if functions else [], grammar_bytes)
 
     @cached_property
     def _all_markup(self) -> str:
         call_format = self._conventions.call_format
         return ReplyShape(thinking="optional", thought=self._thought, calling="only", call_format=call_format).markup
-
-    @cached_property
-    def _digit_tokens(self) -> DigitTokens:
-        return DigitTokens(self._spelling)
 
     @cached_property
     def _closer_ids(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Gives out the processes that try grammars, so that a quick grammar never waits behind slow ones."""
+"""Gives out the processes that try grammars, so that a slow grammar holds up a quick one only briefly."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -56,25 +56,25 @@ class BodyGuard:
     async def _read(self, request: Request, hold: Hold) -> bytes:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError(415, "A compressed body is not supported; send it without Content-Encoding.")
-        paid = self._pay(hold, 0, int(request.headers.get("content-length", 0)))
+        self._check_size(declared := int(request.headers.get("content-length", 0)))
+        hold.check(declared * BYTES_PER_BODY_BYTE)  # Only what arrives is taken, so a stalled upload holds little.
         body = bytearray()
         try:
             async with asyncio.timeout(self.timeout):
                 async for chunk in request.stream():
+                    self._check_size(len(body) + len(chunk))
+                    hold.check((declared - len(body)) * BYTES_PER_BODY_BYTE)
+                    hold.take(len(chunk) * BYTES_PER_BODY_BYTE)
                     body += chunk
-                    paid = self._pay(hold, paid, len(body))
         except TimeoutError:
             message = f"The body did not arrive within {self.timeout:g} s (--client-timeout)."
             raise ApiError(408, message, headers={"Connection": "close"}) from None
         return bytes(body)
 
-    def _pay(self, hold: Hold, paid: int, size: int) -> int:
-        """For a body of `size` bytes. Returns how many are paid for."""
+    def _check_size(self, size: int) -> None:
         if size > (limits := self.budget.limits).max_body_bytes:
             message = f"The body has too many bytes; {limits.describe('max_body_bytes')}."
             raise ApiError(413, message, code="limit_exceeded")
-        hold.take((size - paid) * BYTES_PER_BODY_BYTE)
-        return max(paid, size)
 
 
 def hold_of(scope: Scope) -> Hold:

@@ -95,6 +95,29 @@ def test_a_large_prompt_gets_its_blocks_however_many_small_ones_keep_coming():
     assert done(large)
 
 
+def test_a_prompt_that_must_wait_for_an_older_one_shuts_nobody_out():
+    rig = Rig(blocks=7)
+    older = rig.add_request(batch(1, 17, SamplingParams(max_tokens=MAX_OVERTAKEN + 12, ignore_eos=True)))
+    run(rig, 2)
+    large = rig.add_request(batch(1, 69))
+    while not done(older):
+        small = rig.add_request(batch(1, 2), tenant="other")
+        rig.step()
+        assert done(small)
+    run(rig, 2)
+    assert done(large)
+
+
+def test_nobody_is_preempted_for_pages_that_would_not_be_enough():
+    rig = Rig(blocks=200, pages=7)
+    for _ in range(3):
+        rig.add_request(batch(1, 17, LONG))
+    run(rig, 2)
+    rig.add_request(batch(1, 69), tenant="other")
+    run(rig, 10)
+    assert (rig.scheduler.stats().waiting, rig.scheduler.totals.preemptions) == (1, 0)
+
+
 def test_priority_orders_a_tenant_s_queue_and_takes_a_row():
     rig = Rig(rows=1)
     running = rig.add_request(batch(1, 2, LONG), priority=5)

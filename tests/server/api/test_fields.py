@@ -42,6 +42,7 @@ def test_every_field_has_a_test():
     # Grammars and tools have tests of their own. The rest is in test_requests, test_echo and test_tokenizers.
     elsewhere = {*ToolFields.model_fields, "model", "messages", "prompt", "echo", "prompt_logprobs"}
     elsewhere |= {"thinking_token_budget"}  # In test_reasoning.
+    elsewhere |= {"priority"}  # In test_load.
     assert fields - elsewhere == TESTED | {"add_special_tokens", "chat_template_kwargs", "reasoning_effort"}
 
 

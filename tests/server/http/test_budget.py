@@ -43,6 +43,15 @@ def test_large_requests_leave_room_for_small_ones():
     assert budget.held.total() == 960
 
 
+def test_a_request_that_has_begun_is_not_ended_for_later_ones_while_there_is_room():
+    budget = Budget(Limits(max_request_memory=6400))
+    running = Hold(budget)
+    running.take(2300)
+    running.begun = True
+    assert [status_of(Hold(budget), 1000) for _ in range(4)] == [200, 200, 200, 429]
+    assert [status_of(running, size) for size in (1000, 1)] == [200, 429]
+
+
 @pytest.mark.parametrize("limit", [{"max_memory_per_key": 250}, {"max_requests_per_key": 2}])
 def test_a_key_s_limit_is_its_own(limit):
     budget = Budget(Limits(max_request_memory=1000, **limit))
@@ -88,6 +97,27 @@ def test_a_body_is_refused_before_it_is_read_and_taken_once_there_is_room(engine
     asyncio.run(main())
 
 
+def test_neither_a_stalled_upload_nor_a_generous_max_tokens_holds_much(engine):
+    async def main():
+        async with serving(engine, max_request_memory=16 * MIB) as (client, _, budget):
+            stalled = asyncio.Event()
+
+            async def stalling():
+                yield b"{"
+                stalled.set()
+                await asyncio.Event().wait()
+
+            upload = asyncio.create_task(client.post(ROUTE, content=stalling(), headers={"content-length": "500000"}))
+            await stalled.wait()
+            assert 0 < budget.held.total() < 100
+            upload.cancel()
+            brief = {"prompt": [5], "max_tokens": 4000, "logprobs": 0, "allowed_token_ids": [9], "stop_token_ids": [9]}
+            replies = await asyncio.gather(*(client.post(ROUTE, json=brief) for _ in range(40)))
+            assert {reply.status_code for reply in replies} == {200}
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [
@@ -98,8 +128,9 @@ def test_a_body_is_refused_before_it_is_read_and_taken_once_there_is_room(engine
         (ROUTE, {"prompt": [5], "n": 8, "max_tokens": 400, "ignore_eos": True}),
         (ROUTE, {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "logprobs": 200}),
         ("/v1/logprobs", {"prompt": [5], "continuations": [[6] * 100] * 8, "top_logprobs": 200}),
+        (ROUTE, {"prompt": [5], "n": 32, "max_tokens": 1, "structured_outputs": {"choice": ["a" * 4000]}}),
     ],
-    ids=["body", "items", "choices", "scores", "tokens", "logprobs", "labels"],
+    ids=["body", "items", "choices", "scores", "tokens", "logprobs", "labels", "grammar"],
 )
 def test_what_could_never_fit_is_told_so_and_not_to_try_again(engine, path, body):
     async def main():
