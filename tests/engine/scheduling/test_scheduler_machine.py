@@ -21,9 +21,10 @@ RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 2, 7, 15, 16, 3
 
 class Scheduling(RuleBasedStateMachine):
     rig = carried = None
+    roomy = False
 
     @initialize(
-        blocks=st.sampled_from([7, 8, 11, 40, 40]),
+        blocks=st.sampled_from([7, 8, 11, 40]),
         budget=st.sampled_from([ROWS, 9, 33, 200]),
         mode=st.sampled_from([{}, {"overlap": True}, {"speculate": True}, {"share": False}]),
         paced=st.booleans(),
@@ -32,6 +33,7 @@ class Scheduling(RuleBasedStateMachine):
     def start(self, blocks, budget, mode, paced, spare):
         least = {"pages": min(blocks - 2, pages_for(WINDOW, budget)), "states": ROWS}
         self.slots = {self.carried: least[self.carried] + spare} if self.carried else {}
+        blocks = 40 if self.roomy else blocks
         self.rig, self.aborted = Rig(blocks=blocks, rows=ROWS, budget=budget, paced=paced, **mode, **self.slots), set()
         self.referee = Referee(self.rig, ROWS, short_of_memory=blocks < 40 or bool(self.carried))
 
@@ -110,6 +112,19 @@ class Scheduling(RuleBasedStateMachine):
                 assert [(entry.logprob, len(entry.top_ids)) for entry in events[0].prompt_logprobs] == wanted
 
 
+class WithRoom(Scheduling):
+    """Nobody waits for memory here, so the referee judges every step."""
+
+    roomy = True
+
+    @rule(copies=st.sampled_from([3, 6, 18]), tenant=st.sampled_from("ab"), length=st.sampled_from([2, 60]))
+    def a_batch_gets_going(self, copies, tenant, length):
+        params = SamplingParams(max_tokens=9, ignore_eos=True)
+        prompts = [([1] * length, params, f"{len(self.rig.events)} {copy}") for copy in range(copies)]
+        self.referee.requests.append(self.rig.add_request(prompts, tenant=tenant))
+        self.step(2)
+
+
 class WithWindows(Scheduling):
     carried = "pages"
 
@@ -124,7 +139,8 @@ def frequent_snapshots(monkeypatch):
 
 
 TestScheduling, TestWithWindows, TestWithStates = Scheduling.TestCase, WithWindows.TestCase, WithStates.TestCase
-TestScheduling.settings = TestWithWindows.settings = TestWithStates.settings = settings(
+TestWithRoom = WithRoom.TestCase
+TestScheduling.settings = TestWithRoom.settings = TestWithWindows.settings = TestWithStates.settings = settings(
     max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", 80)),
     stateful_step_count=25,
     derandomize=True,
