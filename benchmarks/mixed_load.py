@@ -40,10 +40,12 @@ _VISIT_SECONDS = 15  # Unless the neighbour has its answers sooner.
 
 
 def measure(rounds: int) -> str:
-    rows = []
+    rows, crowd = [], []
     for name, make in NEIGHBOURS.items():
         with contenders.trueodds("--no-speculation") as server, contenders.turn(server):
-            step = median(gap for times in server.arrivals(BATCH) for gap in np.diff(times))
+            own = [gap for times in server.arrivals(BATCH) for gap in np.diff(times)]
+            step = median(own)
+            crowd += own
             chats = []
             for _ in range(rounds):
                 with _visiting(server, make()) as is_over:
@@ -57,7 +59,9 @@ def measure(rounds: int) -> str:
         times = (figure(1e3 * seconds) for seconds in (median(firsts), max(firsts), p50, p99, step))
         rows.append([name, str(len(chats)), *times, f"{p99 / step:.1f}×"])
     head = ["Beside", "Chats", "First token, ms", "Its worst", "p50, ms", "p99, ms", "16-stream step, ms", "p99 ÷ step"]
-    return f"{processor()}\n\n{table(head, rows)}"
+    p99, longest = (figure(1e3 * seconds) for seconds in np.percentile(crowd, [99, 100]))
+    together = f"Where 16 streams start together, their p99 is {p99} ms and their longest gap {longest} ms."
+    return f"{processor()}\n\n{table(head, rows)}\n\n{together}"
 
 
 def _chat(server: Server) -> list[float]:

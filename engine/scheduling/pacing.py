@@ -7,8 +7,11 @@ from dataclasses import dataclass
 YARDSTICK_ROWS, _YARDSTICK_DEPTH = 16, 100
 # Each as a multiple of the yardstick, and as the least in seconds: nobody would notice a shorter one.
 _TURN, _LEAST_TURN = 1.2, 0.03
-_STEP, _LEAST_STEP = 10, 0.45
+_STEP, _LEAST_STEP = 10, 0.4
 _LEARNING_RATE = 0.3
+_FIRST_STEPS = 32  # They correct the first guess.
+# After those the yardstick is slow to grow, so that when other work slows the cores, turns shrink and gaps do not grow.
+_DOUBLING_SECONDS = 120
 _MOST_SURPRISE = math.log(2)  # A page fault or a neighbour's burst must not undo what was learnt.
 
 
@@ -36,6 +39,7 @@ class Pacer:
     def __init__(self, prices: Work) -> None:
         """`prices` are a first guess."""
         self.prices = prices
+        self._steps, self._yardstick = 0, self._predicted_yardstick()
         self.enabled = False  # Otherwise only the token budget ends a step, so the steps do not depend on the clock.
 
     @property
@@ -74,9 +78,12 @@ class Pacer:
         surprise = max(-_MOST_SURPRISE, min(_MOST_SURPRISE, math.log(seconds / predicted)))
         rate = _LEARNING_RATE * surprise * predicted / sum(term * term for term in terms)
         self.prices = Work(*Work(*(math.exp(rate * term) for term in terms)).terms(self.prices))
+        self._steps += 1
+        most = self._yardstick * 2 ** min(1, seconds / _DOUBLING_SECONDS) if self._steps > _FIRST_STEPS else math.inf
+        self._yardstick = min(most, self._predicted_yardstick())
+
+    def _predicted_yardstick(self) -> float:
+        return self.prices.steps + self.decode_seconds(YARDSTICK_ROWS, YARDSTICK_ROWS * _YARDSTICK_DEPTH)
 
     def _limit(self, yardsticks: float, least: float) -> float:
-        if not self.enabled:
-            return math.inf
-        yardstick = self.prices.steps + self.decode_seconds(YARDSTICK_ROWS, YARDSTICK_ROWS * _YARDSTICK_DEPTH)
-        return max(least, yardsticks * yardstick)
+        return max(least, yardsticks * self._yardstick) if self.enabled else math.inf

@@ -5,7 +5,7 @@ from trueodds.engine.request import Request
 from trueodds.server.pipeline.budget import Hold
 
 # In bytes. Each covers the objects around it, from the engine's to the dialect's.
-_CHOICE, _TOKEN, _ODDS, _ALTERNATIVE = 4096, 512, 512, 8
+_CHOICE, _TOKEN, _ODDS, _ALTERNATIVE = 4096, 512, 512, 10
 _PROMPT_ID = 16  # In the request's list, and in the engine's.
 _AT_ONCE = 2**16
 _LIKELY_TOKENS = 256  # Clients set max_tokens far above what they expect.

@@ -201,6 +201,17 @@ def test_the_pacer_learns_a_machine_s_prices_from_noisy_steps():
     assert errors[90] < 0.25
 
 
+def test_on_busy_cores_a_turn_has_fewer_tokens_and_takes_no_longer():
+    true, work = Work(8e-3, 1.2e-3, 3e-4, 5e-7, 1.5e-6), Work(1, 30, 1, 3000, 200)
+    pacer, turns = Pacer(true), []
+    pacer.enabled = True
+    for slowdown in (1, 2):
+        for _ in range(50):
+            pacer.learn(work, slowdown * sum(work.terms(true)))
+        turns.append((pacer.turn_seconds, pacer.tokens_within(pacer.turn_seconds, 0, scored=False)))
+    assert turns[1] == pytest.approx((turns[0][0], turns[0][1] / 2), rel=0.1)
+
+
 @pytest.mark.parametrize("depth", [0, 3000])
 @pytest.mark.parametrize("scored", [False, True])
 def test_the_tokens_within_a_time_take_that_time(depth, scored):
