@@ -14,12 +14,13 @@ from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.events import Completion, EngineStats, TokenEvent
 from trueodds.engine.fingerprint import engine_fingerprint, start_digest
+from trueodds.engine.heap import uncollected
 from trueodds.engine.host import usable_cores
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import Footprint, load_model
 from trueodds.engine.models.protocol import Capacity, Model
-from trueodds.engine.offload import stop_if_cancelled
+from trueodds.engine.offload import give_way
 from trueodds.engine.request import Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
 from trueodds.engine.scheduling.carry import Carry
@@ -124,13 +125,13 @@ class Engine:
         sequences: list[Sequence] = []
         shared: dict[int, tuple[Masks, frozenset[int]]] = {}  # Thousands of prompts may have the same params.
         for request in map(self._checked, requests):
-            stop_if_cancelled()
             params = request.params
             if id(params) not in shared:
                 shared[id(params)] = self._masks_and_stops(params)
             masks, stop_ids = shared[id(params)]
             seed = secrets.randbits(63) if params.seed is None else params.seed
             for choice in range(params.n):
+                give_way()
                 steering, key = Steering(masks, self._processors(params, seed, choice)), stream_key(seed, choice)
                 sequences.append(
                     Sequence(len(sequences), request, steering, key, stop_ids, self.plan.max_model_len, self.vocab_size)
@@ -161,7 +162,7 @@ class Engine:
 
     def _checked(self, request: Request) -> Request:
         """With its tokens copied as a list of plain ints."""
-        prompt, limit = list(token_ids("prompt", request.tokens)), self.plan.max_model_len
+        prompt, limit = uncollected(list(token_ids("prompt", request.tokens))), self.plan.max_model_len
         if len(prompt) == 0:
             raise InvalidRequest("The prompt is empty: it has no tokens.", "prompt")
         if len(prompt) + (request.params.max_tokens != 0) > limit:

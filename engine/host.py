@@ -1,6 +1,5 @@
 """The cores and the memory that this process may use, within the limits of its cgroups, v1 or v2."""
 
-import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -25,12 +24,6 @@ def resident_memory() -> int:
     import psutil
 
     return int(psutil.Process().memory_info().rss)
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread alone. Other C libraries have no such call."""
-    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
-        trim(0)
 
 
 def free_memory(own_limit: int | None = None) -> int:

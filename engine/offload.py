@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
@@ -14,8 +15,16 @@ Result = TypeVar("Result")
 # So many bytes or token ids are dealt with in less time than a thread would wait for the GIL.
 INLINE_SIZE = 4096
 _FOREIGN_THREADS = 4
+_WORK_SECONDS, _REST_SECONDS = 0.0005, 0.00005
 
-_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+
+@dataclass
+class _Job:
+    cancelled: bool = False
+    rest_at: float = 0
+
+
+_current: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
 async def offload(size: int, work: Callable[..., Result], *args: object, foreign: bool = False) -> Result:
@@ -25,13 +34,13 @@ async def offload(size: int, work: Callable[..., Result], *args: object, foreign
     """
     if size <= INLINE_SIZE and not foreign:
         return work(*args)
-    context, cancelled = copy_context(), threading.Event()
-    context.run(_cancelled.set, cancelled)
+    context, state = copy_context(), _Job()
+    context.run(_current.set, state)
     job = _lane(max(size, INLINE_SIZE).bit_length() // 2, foreign).submit(context.run, work, *args)
     try:
         return await asyncio.wrap_future(job)
     except asyncio.CancelledError:
-        cancelled.set()
+        state.cancelled = True
         if not (job.cancel() or foreign):
             with contextlib.suppress(Exception, asyncio.CancelledError):
                 await asyncio.wrap_future(job)  # Until then it holds its memory.
@@ -40,10 +49,18 @@ async def offload(size: int, work: Callable[..., Result], *args: object, foreign
         del job  # With its exception it would make a cycle, and keep the request until the next full collection.
 
 
-def stop_if_cancelled() -> None:
-    """Long work calls this between its parts. It raises if nobody waits for the `offload` any more."""
-    if (cancelled := _cancelled.get()) is not None and cancelled.is_set():
+def give_way() -> None:
+    """Long work calls this between its parts. It raises if nobody waits for the `offload` any more.
+
+    It also rests. Work that drops the GIL only for moments is never made to hand it over, and would stall the engine.
+    """
+    if (job := _current.get()) is None:
+        return
+    if job.cancelled:
         raise CancelledError
+    if time.perf_counter() > job.rest_at:
+        time.sleep(_REST_SECONDS)
+        job.rest_at = time.perf_counter() + _WORK_SECONDS
 
 
 @cache

@@ -10,7 +10,7 @@ _TURN, _LEAST_TURN = 1.2, 0.03
 _STEP, _LEAST_STEP = 10, 0.4
 _LEARNING_RATE = 0.3
 _FIRST_STEPS = 32  # They correct the first guess.
-# After those the yardstick is slow to grow, so that when other work slows the cores, turns shrink and gaps do not grow.
+# After those the yardstick is slow to move, so that when other work slows the cores, turns shrink and gaps do not grow.
 _DOUBLING_SECONDS = 120
 _MOST_SURPRISE = math.log(2)  # A page fault or a neighbour's burst must not undo what was learnt.
 
@@ -79,8 +79,8 @@ class Pacer:
         rate = _LEARNING_RATE * surprise * predicted / sum(term * term for term in terms)
         self.prices = Work(*Work(*(math.exp(rate * term) for term in terms)).terms(self.prices))
         self._steps += 1
-        most = self._yardstick * 2 ** min(1, seconds / _DOUBLING_SECONDS) if self._steps > _FIRST_STEPS else math.inf
-        self._yardstick = min(most, self._predicted_yardstick())
+        factor = 2 ** min(1, seconds / _DOUBLING_SECONDS) if self._steps > _FIRST_STEPS else math.inf
+        self._yardstick = max(self._yardstick / factor, min(self._yardstick * factor, self._predicted_yardstick()))
 
     def _predicted_yardstick(self) -> float:
         return self.prices.steps + self.decode_seconds(YARDSTICK_ROWS, YARDSTICK_ROWS * _YARDSTICK_DEPTH)

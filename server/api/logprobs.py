@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trueodds.engine import InvalidRequest, TokenLogprobs
-from trueodds.engine.offload import offload, stop_if_cancelled
+from trueodds.engine.offload import give_way, offload
 from trueodds.server.api.shared.jobs import prompt_of
 from trueodds.server.api.shared.labels import blaming, normalised, total_logprob
 from trueodds.server.api.shared.odds import LogprobsView
@@ -49,7 +49,7 @@ def _add(pipeline: Pipeline, body: LogprobsRequest, scorer: Scorer, alternatives
     entries, what = 0, "The number of logprob entries, tokens × (alternatives + 1),"
     with blaming("continuations"):
         for given in body.continuations:
-            stop_if_cancelled()
+            give_way()
             label = pipeline.prompts.within_text(given, plain=body.prompt is None) if isinstance(given, str) else given
             if not label:
                 raise InvalidRequest(f"continuations[{len(labels)}] is empty: it has no tokens.")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from pydantic import ByteSize
 
-from trueodds.engine.host import release_freed_memory
+from trueodds.engine.heap import release_freed_memory
 from trueodds.server.config import Limits
 from trueodds.server.errors import ApiError
 

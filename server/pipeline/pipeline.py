@@ -11,7 +11,7 @@ from trueodds.engine import ALL_LOGPROBS, AsyncEngine, Engine, InvalidRequest, O
 from trueodds.engine.fingerprint import fingerprint, source_digest
 from trueodds.engine.generation import Observer
 from trueodds.engine.host import free_memory
-from trueodds.engine.offload import offload, stop_if_cancelled
+from trueodds.engine.offload import give_way, offload
 from trueodds.engine.request import Request
 from trueodds.server.config import ServerConfig, as_flags
 from trueodds.server.errors import ApiError
@@ -137,7 +137,7 @@ class Pipeline:
 
     async def _echoed(self, job: Job, ids: list[list[int]], caller: Caller) -> list[Tokenized]:
         def echo(prompt: Prompt, own: list[int]) -> Tokenized:
-            stop_if_cancelled()
+            give_way()
             if isinstance(prompt, Text):
                 return Tokenized(own, prompt.text, self.prompts.offsets(prompt.text, own) if placed else [])
             return Tokenized(own, self.vocabulary.decode(own), self.vocabulary.offsets(own) if placed else [])

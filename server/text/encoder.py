@@ -7,7 +7,8 @@ from itertools import islice
 from tokenizers import Tokenizer
 
 from trueodds.engine import InvalidRequest
-from trueodds.engine.offload import stop_if_cancelled
+from trueodds.engine.heap import uncollected
+from trueodds.engine.offload import give_way
 
 # A tokenizer needs some 200 bytes a character while it works.
 PART_LENGTH = 2**16
@@ -21,7 +22,7 @@ _IDS: dict[int, int] = {}
 
 def encode(backend: Tokenizer, text: str, stop_after: int | None = None) -> list[int]:
     """The ids of `text`, with nothing added. It may give up once it has more than `stop_after` of them."""
-    token_ids: list[int] = []
+    token_ids = uncollected([])
     for start, end in _parts(backend, text):
         context = text[max(0, start - _SEAM_CONTEXT) : start]
         known = len(_encode_whole(backend, context)) if context else 0
@@ -39,7 +40,7 @@ def encode_after(backend: Tokenizer, context: str, text: str) -> list[int] | Non
 
 
 def _encode_whole(backend: Tokenizer, text: str) -> list[int]:
-    stop_if_cancelled()
+    give_way()
     # Unlike `encode`, the batch form releases the GIL.
     token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return token_ids

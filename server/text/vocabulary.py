@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from trueodds.engine import InvalidRequest
-from trueodds.engine.offload import stop_if_cancelled
+from trueodds.engine.offload import give_way
 from trueodds.server.text.decoder import Decoder
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -66,7 +66,7 @@ class Vocabulary:
     def text_bytes(self, token_ids: list[int], param: str) -> int:
         """The length of their text in UTF-8. It checks the ids."""
         self.check_ids(token_ids, param)
-        stop_if_cancelled()
+        give_way()
         return sum(len(self.bytes_of[token_id]) for token_id in token_ids)
 
     def _special_ids_in(self, markup: str) -> frozenset[int]:

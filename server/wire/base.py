@@ -1,6 +1,6 @@
 """What all request bodies have in common."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from trueodds.engine.heap import uncollected
 from trueodds.server.wire.reading import Names, Reading
 
 
@@ -23,7 +24,8 @@ def _whole(value: object) -> object:
 
 def _ids_in_place(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
     """pydantic would copy millions of ids in one call, and hold the GIL for all of it."""
-    return value if isinstance(value, list) and all(type(item) is int for item in value) else handler(value)
+    are_ids = isinstance(value, list) and all(type(item) is int for item in value)
+    return uncollected(cast(list[int], value)) if are_ids else handler(value)
 
 
 Item = TypeVar("Item")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trueodds.engine import InvalidRequest
-from trueodds.engine.offload import stop_if_cancelled
+from trueodds.engine.offload import give_way
 from trueodds.server.wire.reading import Reading
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -33,7 +33,7 @@ def _parse_large(text: str) -> object:
         return int(digits)
 
     def members(found: dict[str, object]) -> dict[str, object]:
-        stop_if_cancelled()
+        give_way()
         return found
 
     return json.loads(text, parse_int=lambda it: integer(it), parse_float=lambda it: float(it), object_hook=members)

@@ -1,6 +1,7 @@
 """The engine as asyncio callers see it."""
 
 import asyncio
+import gc
 import threading
 import tracemalloc
 
@@ -125,7 +126,7 @@ def test_a_request_s_choices_share_its_lists_and_their_prompt(engine):
         sequence.steering.mask(sequence.tokens, 400, 0)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held / len(sequences) < 1500
+    assert held / len(sequences) < 1500 and not gc.is_tracked(sequences[0].tokens)
 
 
 def test_a_dead_engine_fails_its_clients(engine, monkeypatch):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from trueodds.engine.offload import offload, stop_if_cancelled
+from trueodds.engine.offload import give_way, offload
 
 
 @pytest.mark.parametrize(("size", "foreign"), [(2**20, False), (2**25, False), (5000, True)])
@@ -30,7 +30,7 @@ def test_cancelled_work_has_stopped_when_its_caller_goes_on_and_the_rest_never_s
         events.append("started")
         try:
             while True:
-                stop_if_cancelled()
+                give_way()
         finally:
             events.append("stopped")
 

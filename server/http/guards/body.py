@@ -32,9 +32,11 @@ class BodyGuard:
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if body := await self._read(Request(scope, receive), hold_of(scope)):
-                cleaning = offload(len(body), clean_json, body, self.budget.limits)
+            body, chunks = b"", await self._read(Request(scope, receive), hold_of(scope))
+            if size := sum(map(len, chunks)):
+                cleaning = offload(size, lambda: clean_json(b"".join(chunks), self.budget.limits))
                 body, items = await while_connected(receive, cleaning)
+                chunks.clear()
                 hold_of(scope).take(items * BYTES_PER_JSON_ITEM)
         except (ApiError, InvalidRequest) as refusal:
             return await error_response(refusal, scope)(scope, receive, send)
@@ -53,23 +55,24 @@ class BodyGuard:
 
         return await self.app(scope, replay, send)
 
-    async def _read(self, request: Request, hold: Hold) -> bytes:
+    async def _read(self, request: Request, hold: Hold) -> list[bytes]:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError(415, "A compressed body is not supported; send it without Content-Encoding.")
         self._check_size(declared := int(request.headers.get("content-length", 0)))
         hold.check(declared * BYTES_PER_BODY_BYTE)  # Only what arrives is taken, so a stalled upload holds little.
-        body = bytearray()
+        chunks, size = [], 0
         try:
             async with asyncio.timeout(self.timeout):
                 async for chunk in request.stream():
-                    self._check_size(len(body) + len(chunk))
-                    hold.check((declared - len(body)) * BYTES_PER_BODY_BYTE)
+                    self._check_size(size + len(chunk))
+                    hold.check((declared - size) * BYTES_PER_BODY_BYTE)
                     hold.take(len(chunk) * BYTES_PER_BODY_BYTE)
-                    body += chunk
+                    chunks.append(chunk)
+                    size += len(chunk)
         except TimeoutError:
             message = f"The body did not arrive within {self.timeout:g} s (--client-timeout)."
             raise ApiError(408, message, headers={"Connection": "close"}) from None
-        return bytes(body)
+        return chunks
 
     def _check_size(self, size: int) -> None:
         if size > (limits := self.budget.limits).max_body_bytes:

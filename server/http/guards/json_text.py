@@ -51,6 +51,8 @@ def clean_json(body: bytes, limits: Limits) -> Cleaned:
 
 def _as_utf8(body: bytes) -> bytes:
     encoding = json.detect_encoding(body)
+    if encoding == "utf-8" and body.isascii():
+        return body
     try:
         # What UTF-16 and UTF-32 cannot decode is a lone surrogate.
         text = body.decode(encoding, "strict" if encoding.startswith("utf-8") else "replace")
@@ -60,9 +62,13 @@ def _as_utf8(body: bytes) -> bytes:
 
 
 def _outside_strings(masked: bytes) -> bytes:
-    codes = np.frombuffer(masked, np.uint8)
-    inside = np.logical_xor.accumulate(codes == ord('"'))
-    return codes[~inside].tobytes()
+    parts, open_string = [], False
+    for part in _slices(masked):
+        codes = np.frombuffer(part, np.uint8)
+        inside = np.logical_xor.accumulate(codes == ord('"')) ^ open_string
+        parts.append(codes[~inside].tobytes())
+        open_string = inside[-1]
+    return b"".join(parts)
 
 
 def _slices(text: bytes, overlap: int = 0) -> Iterator[bytes]:

@@ -89,3 +89,8 @@ def test_no_parser_reads_another_text_than_the_one_that_was_checked(client, mark
     body = mark + json.dumps({"prompt": "Hi"}).encode("utf-16-le" if mark == codecs.BOM_UTF8 else "utf-8")
     assert "not valid JSON" in error_of(client.post("/v1/completions", content=body), 400)["message"]
     assert affinity_key(clean_json(body, Limits()).body, "") is None
+
+
+def test_a_string_that_spans_the_scan_s_slices_stays_text():
+    body = json.dumps({"prompt": "[{NaN" * 300_000, "stop": ["]"]}).encode()
+    assert clean_json(body, Limits(max_json_depth=2)) == (body, 6)
