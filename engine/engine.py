@@ -81,11 +81,11 @@ class Engine:
         self.vocab_size, self.shares_prefixes = model.vocab_size, model.paged
         self._formats = backend, model, dtype, config.weight_quantization
         balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
-        prices = _guess_prices(
-            model, footprint, balance, _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED
-        )
+        speed = _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED
+        self.pacer = Pacer(_guess_prices(model, footprint, balance, speed))
         scheduler = partial(
             Scheduler,
+            self.pacer,
             blocks=plan.capacity.blocks,
             rows=plan.max_num_seqs,
             token_budget=plan.max_num_batched_tokens,
@@ -93,10 +93,9 @@ class Engine:
             drafter=Drafter(balance, model.sparsity.share_read) if plan.speculation else None,
             make_carry=partial(_make_carry, model, plan.capacity),
         )
-        self._loop = StepLoop(scheduler(Pacer(prices)), runner, overlap=backend.overlap)
+        self._loop = StepLoop(scheduler(), runner, overlap=backend.overlap)
         self._warm_up()
-        self.pacer = Pacer(prices)
-        self._loop.scheduler = scheduler(self.pacer)  # With an empty cache, and totals of 0.
+        self._loop.scheduler = scheduler()  # With an empty cache, and totals of 0.
 
     @cached_property
     def fingerprint(self) -> str:

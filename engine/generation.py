@@ -41,9 +41,8 @@ class Generation:
         self._unread: list[TokenEvent] = []
         self._changed = asyncio.Event()
         self._started = time.perf_counter()
-        self._tokens: dict[
-            int, tuple[int, float, float]
-        ] = {}  # By index: their count, and the first's and last's time.
+        # By index: their count, and the first's and last's time.
+        self._tokens: dict[int, tuple[int, float, float]] = {}
         self._longest = 0
         # Called with each event as it arrives, read or not.
         self.on_event: Callable[[TokenEvent], None] = lambda event: None

@@ -67,9 +67,8 @@ class Pacer:
         prices = self.prices
         first = prices.tokens + prices.logits * scored + prices.pairs * depth
         seconds = max(0.0, seconds - prices.context * depth)
-        return (
-            2 * seconds / (first + math.sqrt(first**2 + 2 * prices.pairs * seconds))
-        )  # Each costs more than the last.
+        # A quadratic's root, since each token costs more than the last.
+        return 2 * seconds / (first + math.sqrt(first**2 + 2 * prices.pairs * seconds))
 
     def learn(self, work: Work, seconds: float) -> None:
         """Moves each price by its part in the step's time, so that the same step would be predicted better."""

@@ -71,15 +71,14 @@ class Queue:
     def add(self, sequences: Items[Sequence]) -> None:
         request, arrival = sequences[0].request, next(self._arrivals)
         tenant = self.tenants.setdefault(request.tenant, Tenant(name=request.tenant))
+        steered = sequences[0].steering.needs_tokens or request.params.logit_bias
         group = Group(
             tenant=tenant,
             priority=request.priority,
             streamed=request.streamed,
             arrival=arrival,
             waiting=deque(sequences),
-            draw_seconds=_STEERED_DRAW_SECONDS
-            if sequences[0].steering.needs_tokens or request.params.logit_bias
-            else 0,
+            draw_seconds=_STEERED_DRAW_SECONDS if steered else 0,
         )
         self.group_of.update(dict.fromkeys(sequences, group))
         self.waiting += len(sequences)

@@ -87,6 +87,7 @@ class Choices:
         try:
             self._footprint.add(event)
         except ApiError as refusal:
+            # Kept to be made anew: the error's traceback holds this object, and the two would be a cycle.
             self._refusal = partial(ApiError, refusal.status, str(refusal), None, refusal.code, refusal.headers)
             self._generation.fail(str(refusal))
 
