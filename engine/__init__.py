@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import EngineStopped, Overloaded, StartupError
-from trueodds.engine.events import Completion, EngineStats, TokenEvent
+from trueodds.engine.events import Completion, EngineStats, TokenEvent, WeightVersion
+from trueodds.engine.request import Adapter
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import ALL_LOGPROBS, LogprobsMode, SamplingParams
 from trueodds.sampling.results import TokenLogprobs
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ALL_LOGPROBS",
+    "Adapter",
     "AsyncEngine",
     "Completion",
     "Engine",
@@ -29,6 +31,7 @@ __all__ = [
     "StartupError",
     "TokenEvent",
     "TokenLogprobs",
+    "WeightVersion",
 ]
 
 # These import torch, which takes seconds that `trueodds --help` should not.

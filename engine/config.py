@@ -34,6 +34,9 @@ class EngineConfig:
     enforce_eager: bool = False
     exact: bool = False
     speculation: bool = True  # On the CPU's tuned path.
+    enable_lora: bool = False
+    max_loras: int = 6  # As many as TRL's asynchronous trainers keep loaded.
+    max_lora_rank: int = 16
 
     @property
     def weight_quantization(self) -> Quantization | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 
@@ -12,16 +13,17 @@ from trueodds.engine.backend import Backend, choose_backend
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
-from trueodds.engine.events import Completion, EngineStats, TokenEvent
-from trueodds.engine.fingerprint import engine_fingerprint, start_digest
+from trueodds.engine.events import Completion, EngineStats, TokenEvent, WeightVersion
+from trueodds.engine.fingerprint import engine_fingerprint, followed, start_digest
 from trueodds.engine.heap import uncollected
 from trueodds.engine.host import usable_cores
+from trueodds.engine.live_weights import LiveWeights, Update
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import Footprint, load_model
 from trueodds.engine.models.protocol import Capacity, Model
 from trueodds.engine.offload import give_way
-from trueodds.engine.request import Params, Prompts, Request, requests_for
+from trueodds.engine.request import Adapter, Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
 from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.pacing import Pacer, Work
@@ -44,7 +46,7 @@ _CPU_SPEED, _GPU_SPEED = 1e11, 1e14
 
 
 class Engine:
-    """Use it from one thread at a time, or hand it to an AsyncEngine. Only `prepare` is safe from any thread."""
+    """Use it from one thread at a time, or hand it to an AsyncEngine. Its methods say which are safe from any."""
 
     def __init__(
         self, config: EngineConfig, *, progress: Callable[[str], None] | None = None, backend: Backend | None = None
@@ -68,11 +70,13 @@ class Engine:
         report("Loading weights")
         try:
             vet = partial(check_fit, config, backend.kernels, context)
-            model, footprint = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
+            model, footprint, tuned = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
+            self.live = LiveWeights(config, checkpoint, tuned)
+            adapters = self.live.adapters
             weights = describe_weights(checkpoint, backend.kernels, footprint)
-            self.plan = plan = make_plan(config, backend, model, context, weights)
+            self.plan = plan = make_plan(config, backend, model, context, weights, adapters.nbytes if adapters else 0)
             report("Warming up")
-            runner = Runner(model, backend, plan, checkpoint.token_limit)
+            runner = Runner(model, backend, plan, checkpoint.token_limit, adapters)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError("Too little memory for this model: try a smaller one, or a smaller KV cache.") from error
         # Where torch only moves a few rows, its own threads would fight the kernels'.
@@ -97,14 +101,39 @@ class Engine:
         self._warm_up()
         self._loop.scheduler = scheduler()  # With an empty cache, and totals of 0.
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """Changes whenever the same request could get other bits."""
+        return followed(self._first_fingerprint, self.weight_version)
+
+    @cached_property
+    def _first_fingerprint(self) -> str:
         return engine_fingerprint(self._file_digests.result(), *self._formats)
 
-    def generate(self, prompts: Prompts, params: Params, cache_salt: str = "") -> list[Completion]:
+    @property
+    def weight_version(self) -> WeightVersion:
+        return self._loop.scheduler.weight_version
+
+    def load_adapter(self, path: str | Path) -> Adapter:
+        """From a folder that PEFT saved. Safe from any thread. Raises InvalidRequest or Overloaded."""
+        return self.live.load_adapter(path, None)
+
+    def update_weights(self, source: str | Path | Update) -> WeightVersion:
+        """Takes a folder's weights in place of its own. After an InvalidRequest, nothing has changed."""
+        version = self.live.apply(source if isinstance(source, Update) else self.live.check_update(source, None))
+        self.clear_cache()
+        self._loop.scheduler.weight_version = version
+        return version
+
+    def clear_cache(self) -> None:
+        """Empties the prefix cache. Open sequences compute their KV again, and go on."""
+        self._loop.clear_cache()
+
+    def generate(
+        self, prompts: Prompts, params: Params, cache_salt: str = "", *, adapter: Adapter | None = None
+    ) -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""
-        sequences = self.prepare(requests_for(prompts, params, cache_salt))
+        sequences = self.prepare(requests_for(prompts, params, cache_salt, adapter))
         events: list[list[TokenEvent]] = [[] for _ in sequences]
         try:
             self.add(sequences)
@@ -120,7 +149,7 @@ class Engine:
         return self._loop.scheduler.stats()
 
     def prepare(self, requests: Items[Request]) -> list[Sequence]:
-        """Checks the requests and builds their sequences, numbered in turn. Raises InvalidRequest."""
+        """Checks the requests and builds their sequences, numbered in turn, on any thread. Raises InvalidRequest."""
         sequences: list[Sequence] = []
         shared: dict[int, tuple[Masks, frozenset[int]]] = {}  # Thousands of prompts may have the same params.
         for request in map(self._checked, requests):
@@ -174,6 +203,8 @@ class Engine:
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(f"prompt has token id {token}; ids run from 0 to {self.vocab_size - 1}.", "prompt")
+        if request.adapter is not None and not (self.live.adapters and self.live.adapters.holds(request.adapter)):
+            raise InvalidRequest("adapter must come from this engine's load_adapter.", "adapter")
         return replace(request, tokens=prompt)
 
     def _masks_and_stops(self, params: SamplingParams) -> tuple[Masks, frozenset[int]]:
@@ -197,6 +228,8 @@ class Engine:
             # The second prompt diverges from the first inside a block, so that the block copy runs too.
             for prompt, params in (([0, 0], plain), ([0, 1], shaped)):
                 self.generate([prompt], params)
+            if self.live.adapters:
+                self.generate([[1, 1]], plain, adapter=self.live.adapters.load({}, self.weight_version))
 
 
 def _guess_prices(model: Model, footprint: Footprint, balance: float, speed: float) -> Work:

@@ -9,6 +9,19 @@ from trueodds.sampling.results import TokenLogprobs
 FinishReason = Literal["stop", "length", "error"]
 
 
+class WeightVersion(NamedTuple):
+    """Which weights computed something. The default is those that the engine started with."""
+
+    number: int = 0  # Each update and each adapter gets the next.
+    digest: str = ""  # Of their content.
+
+    def under(self, adapter: "WeightVersion") -> "WeightVersion":
+        return WeightVersion(max(self.number, adapter.number), f"{self.digest}+{adapter.digest}")
+
+
+FIRST_WEIGHTS = WeightVersion()
+
+
 @dataclass(frozen=True, slots=True)
 class TokenEvent:
     """One generated token, a final end-of-sequence included. A sequence's last event has a `finish_reason`."""
@@ -21,6 +34,7 @@ class TokenEvent:
     # On a sequence's first event, if asked for: one for each prompt position from `prompt_logprobs_from`.
     prompt_logprobs: Sequence[TokenLogprobs] | None = None
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache. The same on all of a sequence's events.
+    weight_version: WeightVersion = FIRST_WEIGHTS  # Of its token and its prompt's scores, and of all that they read.
 
 
 @dataclass(frozen=True)

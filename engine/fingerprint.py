@@ -5,6 +5,7 @@ import platform
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from trueodds import ops, sampling
 from trueodds.engine.backend import Backend
+from trueodds.engine.events import WeightVersion
 from trueodds.engine.models.protocol import Model
 
 # Their releases can change a config's defaults, a prompt's tokens, a grammar's masks or the compiled code.
@@ -37,6 +39,12 @@ def engine_fingerprint(
 def fingerprint(*causes: object) -> str:
     """Of values whose `repr` is the same in every process."""
     return f"fp_{hashlib.sha256(repr(causes).encode()).hexdigest()[:16]}"
+
+
+@lru_cache(256)  # Each chunk of a stream asks.
+def followed(first: str, version: WeightVersion) -> str:
+    """The fingerprint `first`, as it is under other weights or an adapter."""
+    return fingerprint(first, version.digest) if version.digest else first
 
 
 def source_digest(module_file: str | None) -> list[str]:

@@ -36,6 +36,10 @@ class StepLoop:
         self._in_flight = None
         self.scheduler.reset()
 
+    def clear_cache(self) -> None:
+        self._in_flight = None
+        self.scheduler.clear_cache()
+
     def _finish(self, launch: Launch) -> Emitted:
         scored, drawn = self._runner.collect(launch)
         emitted = self.scheduler.accept_scores(launch.schedule, scored)

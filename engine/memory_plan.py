@@ -61,7 +61,8 @@ def check_config(config: EngineConfig) -> None:
     for name, choices in kinds.items():
         if (value := getattr(config, name)) not in (*get_args(choices), getattr(EngineConfig, name)):
             raise StartupError(f"EngineConfig.{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
-    for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory", "cpu_memory"):
+    counts = "threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_loras", "max_lora_rank"
+    for name in (*counts, "kv_cache_memory", "cpu_memory"):
         if (value := getattr(config, name)) is not None and value < 1:
             raise StartupError(f"EngineConfig.{name} must be at least 1, got {value}.")
     if not 0 < config.gpu_memory_utilization <= 1:
@@ -104,13 +105,23 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
 
 
 def make_plan(
-    config: EngineConfig, backend: Backend, model: Model, context: int, weights: Sequence[tuple[str, str]]
+    config: EngineConfig,
+    backend: Backend,
+    model: Model,
+    context: int,
+    weights: Sequence[tuple[str, str]],
+    adapter_bytes: int,
 ) -> MemoryPlan:
-    """Call it with the weights loaded, so that what is free is free for the cache."""
+    """Call it with the weights loaded and the adapters' room allocated, so that what is free is free for the cache."""
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
     defaults, tokens, sequences = _batch_limits(config, kernels.device)
-    needs, capacity = _divide_memory(config, kernels, model, context, _free_bytes(config, kernels.device))
+    free, room = _free_bytes(config, kernels.device), _describe_adapters(config, adapter_bytes)
+    if on_cpu and (free := free - adapter_bytes) < 0:  # Their pages are not touched yet.
+        raise StartupError(
+            f"Too little memory for adapters, {room}: lower EngineConfig.max_loras or EngineConfig.max_lora_rank."
+        )
+    needs, capacity = _divide_memory(config, kernels, model, context, free)
     fits, sequences = needs.longest(capacity), min(sequences, needs.most_sequences(capacity))
 
     speculation = config.speculation and on_cpu and model.kernels_only and model.paged and not backend.overlap
@@ -120,6 +131,7 @@ def make_plan(
         ("Device", f"{card}: {backend.name}"),
         ("Model path", model.description),
         *weights,
+        *([("Adapters", room)] if config.enable_lora else []),
         *([("Arithmetic", backend.arithmetic)] if backend.arithmetic and model.kernels_only else []),
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
         *_cache_lines(needs, capacity, kernels.kv_dtype),
@@ -130,7 +142,7 @@ def make_plan(
     host_bytes = capacity.blocks * BLOCK_SIZE * _SCORE_BYTES
     if on_cpu:
         cache_bytes = capacity.blocks * needs.block_bytes + (capacity.pages + capacity.states) * needs.slot_bytes
-        host_bytes = cache_bytes + _working_bytes(config, kernels.device, model)
+        host_bytes = cache_bytes + adapter_bytes + _working_bytes(config, kernels.device, model)
     length = min(context, fits)
     return MemoryPlan(length, sequences, tokens, defaults.score_rows, capacity, speculation, summary, host_bytes)
 
@@ -145,6 +157,10 @@ def describe_weights(checkpoint: Checkpoint, kernels: Kernels[Any, Any], footpri
     if checkpoint.weights.meant_for_rounded_activations:
         lines.append(("Activations", "not rounded as the quantization_config has them: only its weights are used"))
     return lines
+
+
+def _describe_adapters(config: EngineConfig, size: int) -> str:
+    return f"up to {config.max_loras} of rank {config.max_lora_rank}, in at most {size_text(size)}"
 
 
 def _batch_limits(config: EngineConfig, device: torch.device) -> tuple[_Defaults, int, int]:

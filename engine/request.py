@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trueodds.engine.events import WeightVersion
 from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import SamplingParams
 
 Prompts = Sequence[Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams]  # One for all prompts, or one for each.
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter, from `Engine.load_adapter`. It stays loaded for as long as anything refers to it."""
+
+    slot: int
+    version: WeightVersion
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,12 +29,20 @@ class Request:
     tenant: str = ""  # The engine is shared evenly among tenants.
     priority: int = 0  # Within a tenant, the lower goes first.
     streamed: bool = True  # Someone waits for each token, so the steps are kept short while it decodes.
+    adapter: Adapter | None = None
+
+    @property
+    def cache_root(self) -> str:
+        """Only requests with the same one may share KV."""
+        return f"{self.adapter.version.digest if self.adapter else ''}:{self.cache_salt}"
 
 
-def requests_for(prompts: Prompts, params: Params, cache_salt: str = "") -> list[Request]:
+def requests_for(
+    prompts: Prompts, params: Params, cache_salt: str = "", adapter: Adapter | None = None
+) -> list[Request]:
     each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
     if len(each) != len(prompts):
         raise InvalidRequest(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.", "prompt")
     if not isinstance(cache_salt, str):
         raise InvalidRequest(f"cache_salt must be a string, not {type(cache_salt).__name__}.", "cache_salt")
-    return [Request(prompt, own, cache_salt) for prompt, own in zip(prompts, each, strict=True)]
+    return [Request(prompt, own, cache_salt, adapter=adapter) for prompt, own in zip(prompts, each, strict=True)]

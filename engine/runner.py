@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 from trueodds.engine.backend import Backend
 from trueodds.engine.memory_plan import MemoryPlan
 from trueodds.engine.models.protocol import Model
+from trueodds.engine.models.tuned.adapters import AdapterSlots
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, Score
 from trueodds.engine.scheduling.schedule import Chunk, Draw, Drawn, Schedule, Scored
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
+from trueodds.ops.protocol import Forward
 from trueodds.ops.state import StateTable
 from trueodds.ops.transfer import upload
 from trueodds.sampling.errors import SteeringFault
@@ -41,7 +44,14 @@ class Launch:
 
 
 class Runner:
-    def __init__(self, model: Model, backend: Backend, plan: MemoryPlan, token_limit: int | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        plan: MemoryPlan,
+        token_limit: int | None,
+        adapters: AdapterSlots[Any, Any] | None = None,
+    ) -> None:
         self._model = model
         self._device = backend.kernels.device
         self._score_rows = plan.score_rows
@@ -54,6 +64,10 @@ class Runner:
         self._sampler = backend.make_sampler(self._table)
         tables = self._block_table.device, self._page_table.device
         self._pools = model.allocate(plan.capacity, plan.max_num_batched_tokens, *tables)
+        self._adapter_slots = self._state.add_column(1)
+        self._adapted = adapters and adapters.capture(
+            plan.max_num_batched_tokens, tables[0], self._adapter_slots.device
+        )
         # Final hidden states lie beside the KV, by slot, so that logits at a cached position cost only the head.
         shape = (plan.capacity.blocks * BLOCK_SIZE, model.hidden_size)
         self._hidden = torch.empty(shape, dtype=backend.kernels.dtype, device=self._device)
@@ -95,6 +109,9 @@ class Runner:
         for row in schedule.vacated_rows:
             self._model.forget(row)
         for sequence in schedule.admitted:
+            if self._adapted:
+                adapter = sequence.request.adapter
+                self._adapter_slots.write(sequence.row, 0, adapter.slot if adapter else 0)
             if sequence.generates:
                 prompt, output = sequence.tokens[: sequence.prompt_len], sequence.tokens[sequence.prompt_len :]
                 self._table.admit(sequence.row, sequence.params, sequence.noise_key, prompt, output)
@@ -113,6 +130,10 @@ class Runner:
         blocks.index_put_((targets,), blocks.index_select(0, sources))
 
     def _forward(self, chunks: list[Chunk]) -> None:
+        forward: Forward = self._model.forward
+        if self._adapted and (adapters := self._adapter_slots.host[[chunk.row for chunk in chunks], 0]).any():
+            # The kernels read an adapter once for neighbours that share it.
+            forward, chunks = self._adapted, [chunks[at] for at in adapters.argsort(kind="stable")]
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         spans = [Span(chunk.row, chunk.start, len(chunk.token_ids)) for chunk in chunks]
         outputs, states = [len(chunk.output_slots) for chunk in chunks], [chunk.placement.states for chunk in chunks]
@@ -121,7 +142,7 @@ class Runner:
             drawn = self._table.last_token.device.view(-1).index_select(0, batch.tokens.rows)
             torch.where(batch.token_ids == PLACEHOLDER, drawn, batch.token_ids, out=batch.token_ids)
         slots = self._indices([slot for chunk in chunks for slot in chunk.output_slots])
-        self._hidden.index_put_((slots,), self._model.forward(batch))
+        self._hidden.index_put_((slots,), forward(batch))
 
     def _slices(self, jobs: list[tuple[int, Score]]) -> Iterator[tuple[list[int], list[Score], Targets]]:
         """The slots whose logits are made together, one row for all the scores that follow one position."""

@@ -11,7 +11,18 @@ from torch import Tensor
 
 from trueodds.ops.batch import Batch, Span, make_batch
 from trueodds.ops.paging import NO_SLOT, StateSlots
-from trueodds.ops.protocol import Attention, ClampedSwiglu, Convolution, DeltaRule, Experts, Kernels, Matrix, Norm
+from trueodds.ops.protocol import (
+    Adapters,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Kernels,
+    LowRank,
+    Matrix,
+    Norm,
+)
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.ops.state import StateTable
 from trueodds.sampling.bitmask import bitmask
@@ -128,6 +139,17 @@ def _linear(bench: _Bench) -> list[Tensor]:
     ]
 
 
+def _adapters(bench: _Bench) -> list[Tensor]:
+    kernels, weight = bench.kernels, bench.weight(80, activation="silu", gated=True)
+    bank = kernels.allocate_bank(weight, 3, 32)
+    for slot, rank in ((1, 20), (2, 3)):
+        bank.fill(
+            slot, LowRank(bench.random(rank, _WIDTH, scale=0.05).float(), bench.random(160, rank, scale=0.3).float())
+        )
+    adapters = Adapters(bank, bench.integers([0, 1, 1, 2, 0]), bench.integers([[2], [0], [1]]))
+    return [kernels.linear(bench.activations(5, _WIDTH), weight, adapters=adapters)]
+
+
 def _multiply(bench: _Bench) -> list[Tensor]:
     multiply, (x, factor, residual) = bench.kernels.multiply, bench.activations(3, 5, _WIDTH)
     return [multiply(x, factor), multiply(x, bench.activations(5, 1), residual=residual)]
@@ -227,6 +249,7 @@ _KERNEL_CHECKS = {
     "embedding": _embedding,
     "norm": _norms,
     "linear": _linear,
+    "adapters": _adapters,
     "multiply": _multiply,
     "experts": _experts,
     "logits": _logits,
@@ -238,7 +261,9 @@ _KERNEL_CHECKS = {
 }
 _REQUESTS = [
     SamplingParams(temperature=0),
-    SamplingParams(temperature=0.8, min_p=0.02, top_k=40, top_p=0.9, logprobs=5, logprobs_detail=True),
+    SamplingParams(
+        temperature=0.8, min_p=0.02, top_k=40, top_p=0.9, logprobs=5, logprobs_detail=True, sampling_mask=True
+    ),
     SamplingParams(
         logit_bias={7: 12.0},
         repetition_penalty=1.3,
@@ -276,5 +301,6 @@ def _numbers(sample: Sample) -> list[Tensor]:
     whole, real = [sample.token_id, sample.fault], []
     if (odds := sample.logprobs) is not None:
         whole += [odds.rank or 0, odds.kept or 0, *odds.top_ids.tolist()]
+        whole += [] if odds.sampling_mask is None else odds.sampling_mask.tolist()
         real += [odds.logprob, odds.raw_logprob or 0.0, odds.entropy or 0.0, *odds.top_logprobs.tolist()]
     return [torch.tensor(whole), torch.tensor(real, dtype=torch.float32)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -110,6 +110,32 @@ class DeltaRule:
         return self.value_heads * self.key_dim * self.value_dim
 
 
+class LowRank(NamedTuple):
+    """An adapter's change to a matrix [N, K]: it adds up @ down. fp32, on the host. R may be 0."""
+
+    down: Tensor  # [R, K]
+    up: Tensor  # [N, R]
+
+
+class Bank(Protocol):
+    """For one matrix, each adapter's change to it, by slot. Slot 0 stands for no adapter, and is never filled."""
+
+    @property
+    def nbytes(self) -> int:
+        """With every slot full."""
+
+    def fill(self, slot: int, change: LowRank) -> None:
+        """In place, so captured passes stay valid. Any thread may, while no token has that slot."""
+
+
+class Adapters(NamedTuple):
+    """Which of a bank's adapters each token gets. Tensors are int32, on the kernels' device."""
+
+    bank: Bank
+    rows: Tensor  # [T], of the state table.
+    slots: Tensor  # [table rows, 1]
+
+
 class KVPool(Protocol):
     """Keys and values of all layers, in blocks of BLOCK_SIZE positions and in the back end's own layout.
 
@@ -162,7 +188,7 @@ class Kernels(Protocol[Weight, Pool]):
         Several threads may pack at once.
         """
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> Weight:
+    def pack_experts(self, matrices: Sequence[Matrix], into: Weight | None = None) -> Weight:
         """As `pack`, for matrices that differ only in their values."""
 
     def held_format(self, format: WeightFormat) -> WeightFormat:
@@ -177,14 +203,25 @@ class Kernels(Protocol[Weight, Pool]):
     def allocate_states(self, slots: int, floats: int) -> Tensor:
         """fp32 [slots, floats], for one layer's recurrent state. A slot's layout is the back end's own."""
 
+    def allocate_bank(self, weight: Weight, slots: int, rank: int) -> Bank:
+        """For changes to `weight` of up to that `rank`. On the CPU, a slot's pages are touched only once it is used."""
+
     def embed(self, ids: Tensor, table: Weight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         """residual + scale * table[ids]. The same table may serve `logits`."""
 
     def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         """residual + norm(x)"""
 
-    def linear(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        """residual + weight(norm(x)), with the weight's bias and activation."""
+    def linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        """residual + weight(norm(x)), with its bias and activation. An adapter changes the matrix for its tokens."""
 
     def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
         """residual + x * factor. A tensor has x's shape, or one column."""

@@ -12,12 +12,14 @@ from trueodds.ops.paging import BLOCK_SIZE, NO_SLOT
 from trueodds.ops.protocol import (
     UNIT_EPS,
     Activation,
+    Adapters,
     Attention,
     ClampedSwiglu,
     Convolution,
     DeltaRule,
     Experts,
     Forward,
+    LowRank,
     Matrix,
     Norm,
 )
@@ -52,14 +54,30 @@ def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, d
     return into
 
 
-def pack_dense_experts(matrices: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> DenseWeight:
-    first = matrices[0]
-    rows = torch.empty(len(matrices), sum(map(len, first.parts)), first.parts[0].shape[1], dtype=dtype, device=device)
-    bias = None if first.bias is None else rows.new_empty(rows.shape[:2])
-    stack = DenseWeight(rows, bias, first.activation, first.gated)
+def pack_dense_experts(
+    matrices: Sequence[Matrix], into: DenseWeight | None, device: torch.device, dtype: torch.dtype
+) -> DenseWeight:
+    if into is None:
+        first = matrices[0]
+        shape = len(matrices), sum(map(len, first.parts)), first.parts[0].shape[1]
+        rows = torch.empty(shape, dtype=dtype, device=device)
+        bias = None if first.bias is None else rows.new_empty(rows.shape[:2])
+        into = DenseWeight(rows, bias, first.activation, first.gated)
     for expert, matrix in enumerate(matrices):
-        pack_dense(matrix, stack.of_expert(expert), device, dtype)
-    return stack
+        pack_dense(matrix, into.of_expert(expert), device, dtype)
+    return into
+
+
+class DenseBank:
+    def __init__(self, weight: DenseWeight, slots: int, rank: int) -> None:
+        matrix, (outputs, inputs) = weight.matrix, weight.matrix.shape
+        self.down, self.up = matrix.new_empty(slots, rank, inputs), matrix.new_empty(slots, outputs, rank)
+        self.ranks = matrix.new_zeros(slots, dtype=torch.int32)
+        self.nbytes = self.down.nbytes + self.up.nbytes
+
+    def fill(self, slot: int, change: LowRank) -> None:
+        self.ranks[slot] = rank = len(change.down)
+        self.down[slot, :rank], self.up[slot, :, :rank] = change
 
 
 @dataclass(frozen=True)
@@ -88,8 +106,8 @@ class ReferenceKernels:
     def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
         return pack_dense(matrix, into, self.device, self.dtype)
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
-        return pack_dense_experts(matrices, self.device, self.dtype)
+    def pack_experts(self, matrices: Sequence[Matrix], into: DenseWeight | None = None) -> DenseWeight:
+        return pack_dense_experts(matrices, into, self.device, self.dtype)
 
     def held_format(self, format: WeightFormat) -> WeightFormat:
         return self.dtype
@@ -104,6 +122,9 @@ class ReferenceKernels:
     def allocate_states(self, slots: int, floats: int) -> Tensor:
         return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
 
+    def allocate_bank(self, weight: DenseWeight, slots: int, rank: int) -> DenseBank:
+        return DenseBank(weight, slots, rank)
+
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return _add(table.matrix[ids] * scale, residual)
 
@@ -115,9 +136,22 @@ class ReferenceKernels:
         return _add(_add(wide, norm.bias), residual).to(x.dtype)
 
     def linear(
-        self, x: Tensor, weight: DenseWeight, *, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: DenseWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        out = functional.linear(x if norm is None else self.norm(x, norm), weight.matrix, weight.bias)
+        x = x if norm is None else self.norm(x, norm)
+        out = functional.linear(x, weight.matrix, weight.bias)
+        if adapters is not None:
+            bank, slots = adapters.bank, adapters.slots[adapters.rows, 0]
+            assert isinstance(bank, DenseBank)
+            for slot in set(slots.tolist()):
+                own, rank = slots == slot, int(bank.ranks[slot])
+                out[own] += x[own] @ bank.down[slot, :rank].T @ bank.up[slot, :, :rank].T
         if weight.gated:
             gate, up = out.chunk(2, -1)
             if isinstance(clamped := weight.activation, ClampedSwiglu):

@@ -12,3 +12,7 @@ def bitmask(token_ids: ArrayLike, vocab_size: int) -> NDArray[np.int32]:
     bits = np.zeros(mask_words(vocab_size) * 32, np.bool_)
     bits[np.asarray(token_ids, np.int64)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def ids_in(mask: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)).astype(np.int32)

@@ -72,6 +72,7 @@ class SamplingParams:
     logprobs_mode: LogprobsMode = LogprobsMode.PROCESSED_LOGPROBS
     logprob_token_ids: Sequence[int] | None = None  # Reported in place of the top alternatives.
     logprobs_detail: bool = False
+    sampling_mask: bool = False  # Report the ids that could have been drawn.
 
     prompt_logprobs: int | None = None  # As `logprobs`, for the prompt's tokens; raw but for `prompt_temperature`.
     prompt_logprobs_from: int = 1  # The first scored position.
@@ -100,7 +101,7 @@ class SamplingParams:
             raise InvalidRequest("Each of bad_words must have at least one token.", "bad_words")
         if self.grammar is not None and self.ignore_eos:
             raise InvalidRequest("ignore_eos cannot be honoured under a grammar, which ends the reply.", "ignore_eos")
-        for name in ("logprob_token_ids", "logprobs_detail"):
+        for name in ("logprob_token_ids", "logprobs_detail", "sampling_mask"):
             if getattr(self, name) and self.logprobs is None:
                 raise InvalidRequest(f"{name} needs logprobs to be on.", name)
 

@@ -117,6 +117,9 @@ class ReferenceSampler:
             top_ids = _best_first(ordered, int(settings["alternatives"]))
             top_ids = top_ids if is_raw else top_ids[ordered[top_ids] > -math.inf]
         odds = _odds(token, values, top_ids)
+        if settings["sampling_mask"]:
+            drawable = (stages.processed > -math.inf).nonzero()[:, 0].tolist() if settings["temperature"] else [token]
+            odds = replace(odds, sampling_mask=np.array(drawable, np.int32))
         if not settings["detail"]:
             return odds
         return replace(

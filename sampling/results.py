@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from trueodds.sampling.bitmask import ids_in
+
 # Values of `Sample.fault`. One above zero is the code that the draw's hook returned.
 NO_FAULT, NO_TOKEN_LEFT, NOT_FINITE = 0, -1, -2
 
@@ -21,6 +23,7 @@ class TokenLogprobs:
     raw_logprob: float | None = None
     entropy: float | None = None
     kept: int | None = None
+    sampling_mask: NDArray[np.int32] | None = None  # By rising id. For a greedy draw, the token alone.
 
     def narrowed(self, alternatives: int) -> "TokenLogprobs":
         if alternatives >= len(self.top_ids):
@@ -34,3 +37,6 @@ class Sample:
     token_id: int  # A valid id even after a fault, since the next step may be running on it already.
     logprobs: TokenLogprobs | None = None
     fault: int = NO_FAULT
+
+    def with_sampling_mask(self, bitmask: NDArray[np.int32]) -> "Sample":
+        return replace(self, logprobs=self.logprobs and replace(self.logprobs, sampling_mask=ids_in(bitmask)))

@@ -30,6 +30,7 @@ SETTINGS = np.dtype(
         ("alternatives", np.int32),  # NO_LOGPROBS, or 0 to V.
         ("mode", np.int32),  # An index into MODES.
         ("detail", np.int32),
+        ("sampling_mask", np.int32),
     ]
 )
 _WORDS = SETTINGS.itemsize // 4
@@ -75,7 +76,7 @@ class SamplingTable:
         alternatives = NO_LOGPROBS if params.logprobs is None else self.alternatives(params.logprobs)
         if params.logprob_token_ids:
             self.named_ids[row], alternatives = np.array(params.logprob_token_ids, np.int32), 0
-        report = (alternatives, MODES.index(params.logprobs_mode), params.logprobs_detail)
+        report = (alternatives, MODES.index(params.logprobs_mode), params.logprobs_detail, params.sampling_mask)
         record = np.array([(*shaping, *penalties, adjusted, penalised, *key, *report)], SETTINGS)
         self.settings.write(row, range(_WORDS), record.view(np.int32))
         if adjusted:

@@ -22,7 +22,7 @@ from trueodds.engine.checkpoint.settings import (
     stated_eos_ids,
 )
 from trueodds.engine.checkpoint.tokenizer import read_tokenizer
-from trueodds.engine.checkpoint.weights import Weights, weight_files
+from trueodds.engine.checkpoint.weights import Backend, Weights, weight_files
 
 logger = logging.getLogger("trueodds.engine")
 
@@ -97,14 +97,20 @@ class Checkpoint:
         return min(self.max_positions, rope_switch(self.text_config) or self.max_positions)
 
 
-def _open_folder(name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
-    config, weights = read_config(folder, trust_remote_code), Weights.open(folder)
+def open_weights(folder: Path, config: PreTrainedConfig, backend: Backend) -> Weights:
+    weights = Weights.open(folder, backend)
     if settings := quantization_settings(config):
         with explained(f"Cannot use the quantization_config in {folder / 'config.json'}"):
             try:
                 weights = decoded(weights, settings)
             except Unsupported as error:
                 weights = replace(weights, undecoded=str(error))
+    return weights
+
+
+def _open_folder(name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
+    config = read_config(folder, trust_remote_code)
+    weights = open_weights(folder, config, "mmap")
     generation, source = read_object(folder / "generation_config.json"), other_tokenizer or folder
     tokenizer = read_tokenizer(source, config, trust_remote_code) if has_tokenizer(source) else None
     files = [*small_files(folder, with_code=trust_remote_code), *weight_files(folder)]

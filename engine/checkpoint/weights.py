@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,11 +18,25 @@ from trueodds.engine.checkpoint.failures import damaged, explained
 from trueodds.engine.errors import StartupError
 from trueodds.ops.quantized import Coding, Quantized, Rows, WeightFormat, as_floats
 
+# A file that someone cuts short while it is mapped kills the process. "pread" copies each tensor instead.
+Backend = Literal["mmap", "pread"]
+
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 # Masks and frequencies that old checkpoints saved, and that follow from the config.
 STALE_BUFFER = re.compile(r"\.(inv_freq|causal_mask|(attn|attention)\.(masked_)?bias)$")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # Those that the kernels take.
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
+# Models are served as text, a token at a time: these are for images, for sound, and for guessing tokens ahead.
+_UNUSED = (
+    "vision_tower.",
+    "multi_modal_projector.",
+    "visual.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "mtp.",
+)
 _LONGEST_HEADER = 10**8  # The format's own limit, in bytes.
 _DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -59,7 +74,7 @@ class Weights:
     undecoded: str = ""  # If they are quantized in a way that is left to transformers, a clause that says so.
 
     @classmethod
-    def open(cls, folder: Path) -> "Weights":
+    def open(cls, folder: Path, backend: Backend = "mmap") -> "Weights":
         files = weight_files(folder)
         if not files:
             raise StartupError(f"{folder} has no weights: expected model.safetensors, or its shards and their index.")
@@ -68,7 +83,7 @@ class Weights:
             if not file.is_file():
                 raise StartupError(f"{file} is missing, though the checkpoint's index lists it. Download it again.")
             with explained(damaged(file)):
-                tensors |= _read_header(file)
+                tensors |= _read_header(file, backend)
         used = {name: tensor for name, tensor in tensors.items() if not STALE_BUFFER.search(name)}
         return cls(used, pickled=any(map(_is_pickle, files)))
 
@@ -122,6 +137,15 @@ def _decode_checked(
     return codes, *factors
 
 
+def inner_name(name: str) -> str:
+    """Inside the language model, whatever wraps that."""
+    return _WRAPPERS.sub("", name)
+
+
+def is_for_text(name: str) -> bool:
+    return not inner_name(name).startswith(_UNUSED)
+
+
 def weight_files(folder: Path, names: tuple[str, ...] = WEIGHT_NAMES) -> list[Path]:
     """The files that hold the weights. Those that an index lists need not exist."""
     for name in names:
@@ -138,20 +162,20 @@ def _is_pickle(file: Path) -> bool:
     return file.suffix != ".safetensors"
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def _read_header(file: Path, backend: Backend) -> dict[str, StoredTensor]:
     listed: dict[str, tuple[Sequence[int], torch.dtype | None]]
     if _is_pickle(file):
         listed = {name: (it.shape, it.dtype) for name, it in torch.load(file, "meta", weights_only=True).items()}
     else:
         try:
-            with safe_open(file, "pt") as opened:
+            with safe_open(file, "pt", backend=backend) as opened:
                 slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
                 listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
         except SafetensorError:
             _check_length(file)
             raise
     return {
-        name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name))
+        name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name, backend))
         for name, (shape, dtype) in listed.items()
     }
 
@@ -169,7 +193,7 @@ def _check_length(file: Path) -> None:
             raise ValueError(f"the tensor {name} ends at byte {end:,} of {size:,}")
 
 
-def _read_tensor(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
+def _read_tensor(file: Path, name: str, backend: Backend) -> Tensor:
+    with safe_open(file, "pt", backend=backend) as opened:
         tensor: Tensor = opened.get_tensor(name)
     return tensor

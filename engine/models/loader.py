@@ -9,9 +9,11 @@ from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
+from trueodds.engine.host import usable_cores
 from trueodds.engine.models.census import Census, take_census
 from trueodds.engine.models.protocol import Model, Sizes
 from trueodds.engine.models.tuned.packing.packer import Packer
+from trueodds.engine.models.tuned.packing.update import Refiller
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 
@@ -30,8 +32,11 @@ def load_model(
     config: EngineConfig,
     max_model_len: int,
     vet: Callable[[Footprint], None],
-) -> tuple[Model, Footprint]:
-    """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError, as `vet` may."""
+) -> tuple[Model, Footprint, Refiller[Weight, Pool] | None]:
+    """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError, as `vet` may.
+
+    Only the tuned path has a refiller.
+    """
 
     def vetted(census: Census, table_bytes: int, sizes: Sizes | None) -> Footprint:
         vet(footprint := Footprint(census, census.packed_bytes(kernels) + table_bytes, sizes))
@@ -49,7 +54,8 @@ def load_model(
                         "drop EngineConfig.quantization."
                     )
                 footprint = vetted(packer.census, packer.rotary_bytes, packer)
-                return packer.decoder(), footprint
+                decoder = packer.decoder()
+                return decoder, footprint, Refiller(packer, decoder, config.threads or usable_cores())
             except Unsupported as error:
                 reason = str(error)
         if checkpoint.is_gguf:  # Only the tuned path reads these.
@@ -57,6 +63,8 @@ def load_model(
         exact_kv = ("auto", str(kernels.dtype).removeprefix("torch."))
         if setting := config.chosen(quantization=(None,), arithmetic=(None, "fp32"), kv_cache_dtype=exact_kv):
             raise StartupError(f"{setting} needs the tuned model path: {reason}")
+        if config.enable_lora:
+            raise StartupError(f"EngineConfig.enable_lora needs the tuned model path: {reason}")
         footprint = vetted(take_census([(it, dtype)] for it in checkpoint.weights.tensors.values()), 0, None)
         # Imported here: transformers' modeling code takes seconds to load, and the tuned path needs none of it.
         from trueodds.engine.models.transformers.fallback import load_through_transformers
@@ -64,4 +72,4 @@ def load_model(
         left = checkpoint.weights.undecoded
         with explained(f"Cannot serve {checkpoint.name}" + f": {left}, and transformers fails on it" * bool(left)):
             model = load_through_transformers(checkpoint, kernels, dtype, max_model_len, reason, config.cpu_memory)
-        return model, footprint
+        return model, footprint, None

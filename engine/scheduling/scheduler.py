@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from collections.abc import Sequence as Items
 from dataclasses import replace
 
-from trueodds.engine.events import EngineStats
+from trueodds.engine.events import FIRST_WEIGHTS, EngineStats
 from trueodds.engine.scheduling.builder import ScheduleBuilder
 from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.pacing import Pacer
@@ -35,6 +35,7 @@ class Scheduler:
     ) -> None:
         """`token_budget` is at least `rows`, and `blocks` hold the longest sequence and a fork of its last block."""
         self.totals = EngineStats()
+        self.weight_version = FIRST_WEIGHTS  # It may change only with `clear_cache`.
         self.pacer, self._blocks, self._rows = pacer, blocks, rows
         self._token_budget = token_budget
         self._share_prefixes = share_prefixes
@@ -48,11 +49,19 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets every sequence and the whole prefix cache. Safe even after a step was interrupted midway."""
+        self.queue = Queue()
+        self._policy, self._turns = Policy(self.queue), Turns(self.queue, self.pacer)
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        """Forgets all KV and scores, and any step in flight. Sequences keep only their tokens."""
+        for sequence in self.queue.running[::-1]:
+            self._vacate(sequence)
+        for sequence in self.queue.group_of:
+            sequence.scores, sequence.in_flight = [], 0
         self.carry = self._make_carry()
         self.cache = PrefixCache(self._blocks, self.carry.pool.forget)
         self.free_rows = list(range(self._rows))
-        self.queue = Queue()
-        self._policy, self._turns = Policy(self.queue), Turns(self.queue, self.pacer)
         self._builder = ScheduleBuilder(self.cache, self.carry, self.totals, self.pacer, self._token_budget)
         self._builder.schedule.vacated_rows += self.free_rows
 
@@ -191,6 +200,8 @@ class Scheduler:
         self._promised[sequence] = _blocks_lacking(sequence)
         self.queue.start(group)
         sequence.row = heapq.heappop(self.free_rows)
+        version, adapter = self.weight_version, sequence.request.adapter
+        sequence.weight_version = version.under(adapter.version) if adapter else version
         sequence.admitted_at = sequence.admitted_at or time.perf_counter()
         self._builder.schedule.admitted.append(sequence)
         return True

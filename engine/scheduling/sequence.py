@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.engine.events import FIRST_WEIGHTS, FinishReason, TokenEvent
 from trueodds.engine.request import Request
 from trueodds.engine.scheduling.prefix_cache import BlockTable, Score
 from trueodds.sampling.errors import SteeringFault
@@ -38,7 +38,8 @@ class Sequence:
         self._stop_ids = stop_ids
 
         self.row = NO_ROW
-        self.block_table = BlockTable(request.cache_salt)
+        self.block_table = BlockTable(request.cache_root)
+        self.weight_version = FIRST_WEIGHTS  # As of its admission.
         self.scores: list[Score] = []
         self.in_flight = 0  # Its events that are scheduled, and not yet read from the device.
         self.decoding = False  # It has a row, and its next event takes one token.
@@ -91,7 +92,7 @@ class Sequence:
 
     def _event(self, scores: list[TokenLogprobs] | None, sample: Sample | SteeringFault | None) -> TokenEvent:
         if sample is None:
-            return TokenEvent(self.index, None, None, "length", None, scores, self.cached_tokens)
+            return TokenEvent(self.index, None, None, "length", None, scores, self.cached_tokens, self.weight_version)
         if isinstance(sample, SteeringFault):
             raise sample
         if sample.fault:
@@ -102,7 +103,9 @@ class Sequence:
         self.tokens.append(sample.token_id)
         full = len(self.tokens) >= self.max_length
         reason: FinishReason | None = "stop" if sample.token_id in self._stop_ids else "length" if full else None
-        return TokenEvent(self.index, sample.token_id, sample.logprobs, reason, None, scores, self.cached_tokens)
+        return TokenEvent(
+            self.index, sample.token_id, sample.logprobs, reason, None, scores, self.cached_tokens, self.weight_version
+        )
 
     def _take_prompt_logprobs(self) -> list[TokenLogprobs] | None:
         if self.params.prompt_logprobs is None or self.generated:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from torch import Tensor
 from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cpu import calls
 from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
+from trueodds.ops.cpu.bank import CpuBank
 from trueodds.ops.cpu.convolution import CHANNELS, ConvolveCall, run_convolve
 from trueodds.ops.cpu.delta_rule import DeltaCall, run_delta
 from trueodds.ops.cpu.experts import ExpertsCall, Routes, run_experts, wave_rows
 from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.gather import EmbedCall, TakeCall, run_embed, run_take
+from trueodds.ops.cpu.low_rank import NO_EXPANSION, Expansion, Inner, ShrinkCall, run_shrink
 from trueodds.ops.cpu.matmul import MatmulCall, run_matmul, scratch_shape
 from trueodds.ops.cpu.memory import Arena, reserve
 from trueodds.ops.cpu.norms import NormCall, norm_fields, run_norm
@@ -37,7 +40,17 @@ from trueodds.ops.cpu.weights import (
     segments_of,
 )
 from trueodds.ops.cpu.workers import Workers
-from trueodds.ops.protocol import Arithmetic, Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
+from trueodds.ops.protocol import (
+    Adapters,
+    Arithmetic,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Forward,
+    Matrix,
+    Norm,
+)
 from trueodds.ops.quantized import WeightFormat
 
 logger = logging.getLogger("trueodds.engine")
@@ -70,14 +83,14 @@ class CpuKernels:
             fill_weight(segment, own)
         return segments
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> CpuWeight:
+    def pack_experts(self, matrices: Sequence[Matrix], into: CpuWeight | None = None) -> CpuWeight:
         layout = choose_layout(common_format(matrices), self._arithmetic)
-        segment = Segment(layout, allocate_weight(matrices, layout, self._arena))
+        [segment] = segments = into or [Segment(layout, allocate_weight(matrices, layout, self._arena))]
         if not all(fits(segment, matrix, layout) for matrix in matrices):
             raise ValueError("The experts differ in their shapes or their biases.")
         for expert, matrix in enumerate(matrices):
             fill_weight(segment, matrix, expert)
-        return [segment]
+        return segments
 
     def held_format(self, format: WeightFormat) -> WeightFormat:
         return format
@@ -92,6 +105,9 @@ class CpuKernels:
     def allocate_states(self, slots: int, floats: int) -> Tensor:
         return reserve(4 * slots * floats, huge_pages=True).view(self.dtype).view(slots, floats)
 
+    def allocate_bank(self, weight: CpuWeight, slots: int, rank: int) -> CpuBank:
+        return CpuBank([segment.weight for segment in weight], slots, rank)
+
     def embed(self, ids: Tensor, table: CpuWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         [(layout, weight)] = table
         out = self._result(len(ids), weight.inputs, residual)
@@ -105,9 +121,17 @@ class CpuKernels:
         return out
 
     def linear(
-        self, x: Tensor, weight: CpuWeight, *, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: CpuWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        return self._matmul(x, weight, norm, residual, self._result(len(x), _outputs(weight), residual), None)
+        expansions = () if adapters is None else self._shrink(x, norm, adapters)
+        out = self._result(len(x), _outputs(weight), residual)
+        return self._matmul(x, weight, norm, residual, out, None, expansions)
 
     def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:
         tokens, width = x.shape
@@ -214,6 +238,14 @@ class CpuKernels:
             self._recording = None
         return recording.replay
 
+    def _shrink(self, x: Tensor, norm: Norm | None, adapters: Adapters) -> list[Expansion]:
+        bank = adapters.bank
+        assert isinstance(bank, CpuBank)
+        tokens, inputs = _shape(x, bank.down.shape[2], len(adapters.rows))
+        inner = Inner(self._empty(tokens, bank.width), bank.width, adapters.rows, adapters.slots)
+        self._call(run_shrink, tokens, ShrinkCall(x, inputs, norm_fields(norm, inputs), bank.down, bank.ranks, inner))
+        return bank.expansions(inner)
+
     def _matmul(
         self,
         x: Tensor,
@@ -222,12 +254,15 @@ class CpuKernels:
         residual: Tensor | None,
         out: Tensor,
         cap: float | None,
+        expansions: Sequence[Expansion] = (),
     ) -> Tensor:
         first = 0
-        for _, weight in segments:
+        for (_, weight), expansion in zip(segments, expansions or repeat(NO_EXPANSION), strict=False):
             tokens, _ = _shape(x, weight.inputs)
             bare, fused = self._matmul_call(x, weight, out, tokens), norm_fields(norm, weight.inputs)
-            call = bare._replace(residual=residual, soft_cap=cap or 0.0, first_column=first, norm=fused)
+            call = bare._replace(
+                residual=residual, soft_cap=cap or 0.0, first_column=first, norm=fused, expansion=expansion
+            )
             self._call(run_matmul, tokens, call)
             first += weight.outputs
         return out

@@ -1,4 +1,4 @@
-"""out = residual + cap(activation(norm(x) @ weight + bias)), over packed weights.
+"""out = residual + cap(activation(norm(x) @ (weight + adapter) + bias)), over packed weights.
 
 Rows go in bands, each as tall as a tile, and bands in groups that fit a core's cache. First the threads norm the rows,
 round them if the products are narrow, and lay them out. Then a task multiplies one group by one tile's panels, and
@@ -13,6 +13,7 @@ from trueodds.ops.cpu.calls import Floats, address, decode, on_stack
 from trueodds.ops.cpu.elementary import exp, tanh
 from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
+from trueodds.ops.cpu.low_rank import NO_EXPANSION, Expansion, expand
 from trueodds.ops.cpu.norms import NormFields, moments, normed, normed_at
 from trueodds.ops.cpu.routines import run_routine
 from trueodds.ops.cpu.simd import (
@@ -53,6 +54,7 @@ class MatmulCall(NamedTuple):
     out_width: int
     norm: NormFields
     weight: PackedWeight
+    expansion: Expansion = NO_EXPANSION
 
 
 def scratch_shape(tokens: int, weight: PackedWeight) -> tuple[int, int]:
@@ -150,6 +152,8 @@ def multiply_task(call: MatmulCall, grid: Grid, task: int, bands: int, expert: i
         shape, x_chunk_bytes = shape_of(rows, panels, passes == 1), height * weight.x_bytes
         run_routine(weight.multiplier, (shape, x, x_chunk_bytes, weights, weight.chunks, address(sums), ahead, pace))
         ahead += weight.chunks * pace
+        if address(call.expansion.up):
+            expand(call.expansion, sums, first_row + row, rows, panel, panels)
         _finish(call, sums, first_row + row, rows, expert, panel, panels)
 
 

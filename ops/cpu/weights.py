@@ -149,11 +149,16 @@ def fill_weight(segment: Segment, matrix: Matrix, expert: int = 0) -> None:
             floats = [[matrix.floats(it) for it in run] for run in runs]
             _fill_floats(target, _panels(floats, len(target), weight.chunks * layout.chunk), layout, weight.rounder)
     if matrix.bias is not None:
-        runs = _panel_runs([matrix.bias[:, None]], weight, panels)
-        weight.bias[own].copy_(_panels([list(map(as_floats, run)) for run in runs], weight.panels, 1)[..., 0])
+        weight.bias[own].copy_(in_panels(matrix.bias[:, None], weight)[..., 0])
     if weight.order is not None:
         order = _order(matrix.parts[0])
         weight.order[expert] = torch.arange(weight.inputs) if order is None else order
+
+
+def in_panels(rows: Tensor, weight: PackedWeight) -> Tensor:
+    """[panels, PANEL, columns], from a row for each of the matrix's own."""
+    runs = _panel_runs([rows], weight, range(weight.panels))
+    return _panels([list(map(as_floats, run)) for run in runs], weight.panels, rows.shape[1])
 
 
 def _shape(matrix: Matrix) -> tuple[int, int]:

@@ -12,14 +12,15 @@ from trueodds.ops.cuda.convolution import convolve
 from trueodds.ops.cuda.delta_rule import delta_rule
 from trueodds.ops.cuda.experts import mix_experts
 from trueodds.ops.cuda.graphs import DecodeGraphs, GraphRecorder
+from trueodds.ops.cuda.low_rank import add_low_rank
 from trueodds.ops.cuda.matmul import matmul
 from trueodds.ops.cuda.norm import normalize
 from trueodds.ops.cuda.pointwise import finish
 from trueodds.ops.cuda.pool import PagedPool
 from trueodds.ops.cuda.rotary import rotate_and_store
-from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
+from trueodds.ops.protocol import Adapters, Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
 from trueodds.ops.quantized import WeightFormat
-from trueodds.ops.reference import DenseWeight, pack_dense, pack_dense_experts
+from trueodds.ops.reference import DenseBank, DenseWeight, pack_dense, pack_dense_experts
 
 # Without a card, work is split as for a tiny one, so that the interpreter has few programs to run.
 _INTERPRETED_PROCESSORS = 2
@@ -44,8 +45,8 @@ class CudaKernels:
     def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
         return pack_dense(matrix, into, self.device, self.dtype)
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> DenseWeight:
-        return pack_dense_experts(matrices, self.device, self.dtype)
+    def pack_experts(self, matrices: Sequence[Matrix], into: DenseWeight | None = None) -> DenseWeight:
+        return pack_dense_experts(matrices, into, self.device, self.dtype)
 
     def held_format(self, format: WeightFormat) -> WeightFormat:
         return self.dtype
@@ -59,6 +60,9 @@ class CudaKernels:
     def allocate_states(self, slots: int, floats: int) -> Tensor:
         return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
 
+    def allocate_bank(self, weight: DenseWeight, slots: int, rank: int) -> DenseBank:
+        return DenseBank(weight, slots, rank)
+
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return finish(self.take(table.matrix, ids), scale=None if scale == 1 else scale, residual=residual)
 
@@ -66,7 +70,13 @@ class CudaKernels:
         return normalize(x, norm, residual)
 
     def linear(
-        self, x: Tensor, weight: DenseWeight, *, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: DenseWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         if norm is not None:
             x = self.norm(x, norm)
@@ -74,9 +84,12 @@ class CudaKernels:
         if self.batch_invariant:
             out = matmul(x, weight.matrix, weight.bias, self.dtype)
         elif bare and residual is not None and residual is not x:
-            return residual.addmm_(x, weight.matrix.T)
+            out, residual = residual.addmm_(x, weight.matrix.T), None
         else:
             out = functional.linear(x, weight.matrix, weight.bias)
+        if adapters is not None:
+            assert isinstance(adapters.bank, DenseBank)
+            add_low_rank(out, x, adapters.bank, adapters)
         return finish(out, activation=weight.activation, gated=weight.gated, residual=residual)
 
     def multiply(self, x: Tensor, factor: Tensor | float, *, residual: Tensor | None = None) -> Tensor:

@@ -164,3 +164,15 @@ def count(row: Row, cut: int) -> int:
                 first = block * BLOCK + offset
                 counts = select(within(load(row.logits, first), first, cut), counts + 1, counts)
     return int(reduce_sum(counts))
+
+
+@native
+def mark(row: Row, cut: int, words: Pointer) -> None:
+    """Sets the cut's tokens in a bitmask."""
+    least = logit_of(cut)
+    for block in range(row.blocks):
+        if row.peaks[block] >= least:
+            for first in range(block * BLOCK, (block + 1) * BLOCK, LANES):
+                bits = to_bits(within(load(row.logits, first), first, cut))
+                if bits != 0:  # None lies past the last word.
+                    words[first >> 5] |= bits << (first & 31)

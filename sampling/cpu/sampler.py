@@ -28,6 +28,10 @@ class CpuSampler:
         requests["row"], requests["source"], requests["position"] = draws.rows, draws.sources, draws.positions
         for index, mask in draws.masks.items():
             requests["mask"][index] = _address_of(mask, mask_words(table.vocab_size))
+        masked = np.flatnonzero(table.host["sampling_mask"][draws.rows]).tolist()
+        drawable = {index: np.zeros(mask_words(table.vocab_size), np.int32) for index in masked}
+        for index, mask in drawable.items():
+            requests["drawable"][index] = mask.ctypes.data
         rows = draws.rows.tolist() if table.named_ids else ()
         named = {index: table.named_ids[row] for index, row in enumerate(rows) if row in table.named_ids}
         width = max([table.alternatives_wanted(draws.rows) or 0, *map(len, named.values())])
@@ -48,6 +52,8 @@ class CpuSampler:
                 answers["fault"][index] = int(draws.hooks[index](row)) or fault
         draw_rows(*step, answers, requests, table.host, columns, False)
         samples = [_sample(answer, top_ids, top_logprobs, index) for index, answer in enumerate(answers.tolist())]
+        for index, mask in drawable.items():
+            samples[index] = samples[index].with_sampling_mask(mask)
         return lambda: samples
 
     def score(self, logits: Tensor, targets: Targets) -> PendingSamples:

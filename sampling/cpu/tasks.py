@@ -12,14 +12,15 @@ from trueodds.ops.cpu.jit import inline, jit, native
 from trueodds.ops.cpu.simd import Pointer, at, pointer
 from trueodds.ops.cpu.workers import for_each
 from trueodds.sampling.cpu.race import race
-from trueodds.sampling.cpu.row import EVERY_TOKEN, NEVER, POSSIBLE, Row, count, fill, key_of, row_at, scale, weigh
+from trueodds.sampling.cpu.row import EVERY_TOKEN, NEVER, POSSIBLE, Row, count, fill, key_of, mark, row_at, scale, weigh
 from trueodds.sampling.cpu.selection import list_best, min_p_cut, top_k_cut, top_p_cut
 from trueodds.sampling.params import LogprobsMode
 from trueodds.sampling.results import NO_FAULT, NO_TOKEN_LEFT, NOT_FINITE
 from trueodds.sampling.table import MODES, NO_LOGPROBS
 
-# What a task is told. `mask` and `hooked` are addresses, or 0: of a bitmask, and of the row that a hook edits.
-REQUEST = np.dtype([(name, np.int64) for name in ("row", "source", "position", "named", "mask", "hooked")])
+# What a task is told. The last three are addresses, or 0: of a bitmask, of the row that a hook edits, and of an empty
+# bitmask for the tokens that could be drawn.
+REQUEST = np.dtype([(name, np.int64) for name in ("row", "source", "position", "named", "mask", "hooked", "drawable")])
 # What it answers, beside its alternatives. `listed` is their number, or NO_LOGPROBS; `rank` is 0 if not asked for.
 ANSWER = np.dtype(
     [(name, np.int32) for name in ("token", "fault", "listed", "rank", "kept")]
@@ -142,6 +143,8 @@ def _draw_task(
         if settings.top_p < 1:
             cut = top_p_cut(row, peak, cut, settings.top_p)
         answer.token = token if greedy else race(row, token, cut, settings.key_low, settings.key_high, request.position)
+        if request.drawable:
+            mark(row, key_of(peak, token) if greedy else cut, pointer(request.drawable, np.int32))
         if settings.alternatives != NO_LOGPROBS:
             _report(row, step, index, raw, peak, cut, request.named, settings, answer)
     _record(table, request.row, step.vocab_size, answer.token, settings.penalised)

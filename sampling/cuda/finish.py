@@ -10,6 +10,7 @@ from trueodds.sampling.cuda.keys import NO_KEY
 from trueodds.sampling.cuda.layout import (
     ALTERNATIVES,
     DETAIL,
+    DRAWABLE_AT,
     ENTRIES_AT,
     ENTROPY,
     ENTRY_WORDS,
@@ -29,13 +30,14 @@ from trueodds.sampling.cuda.layout import (
     RESULT_WORDS,
     SOURCE,
     TARGET,
+    TEMPERATURE,
     TOKEN,
     VIEW_WORDS,
     WIDTH,
 )
-from trueodds.sampling.cuda.report import Scale, load_keys, rank_of, reported, write_best, write_named
+from trueodds.sampling.cuda.report import Scale, load_keys, rank_of, reported, write_best, write_bitmask, write_named
 from trueodds.sampling.cuda.survey import NO_FAULT, SUMMARY_WORDS, add_up, is_unfiltered_draw, surveyed_draw
-from trueodds.sampling.cuda.views import Inputs, count_token, open_view, store_float
+from trueodds.sampling.cuda.views import Inputs, count_token, load_float, open_view, store_float
 from trueodds.sampling.params import LogprobsMode
 
 NO_LOGPROBS = tl.constexpr(table.NO_LOGPROBS)
@@ -86,6 +88,11 @@ def finish(
             token, moment, kept = surveyed_draw(view, summary, own.peak)
         elif draws:
             token, least, mass, moment, kept = filtered_draw(view, group_keys + own_index * group_count, lists, own)
+
+        drawable_at = tl.load(job + DRAWABLE_AT)
+        if drawable_at != NONE:
+            drawable = tl.where(load_float(view.settings + TEMPERATURE) == 0, load_keys(view, token), least)
+            write_bitmask(view, group_keys + own_index * group_count, drawable, results + drawable_at)
 
         if tl.load(view.settings + ALTERNATIVES, draws, 0) != NO_LOGPROBS:
             mode = tl.load(view.settings + MODE, draws, RAW_LOGPROBS)

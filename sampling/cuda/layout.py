@@ -34,9 +34,10 @@ JOB = np.dtype(
         ("width", np.int32),  # Its entries. Of the jobs that share a view, only one may have any.
         ("named_at", np.int32),  # Where its `logprob_token_ids` are among the extras, or NONE.
         ("entries_at", np.int32),
+        ("drawable_at", np.int32),  # The word of the copy back where its sampling mask goes, as a bitmask; or NONE.
     ]
 )
-# The copy back holds a RESULT for each job, then the entries. Fields that a job does not ask for stay unwritten.
+# The copy back holds a RESULT for each job, then the entries, then bitmasks. What is not asked for stays unwritten.
 RESULT = np.dtype(
     [
         ("token", np.int32),
@@ -60,7 +61,7 @@ def _words(record: np.dtype[np.void], names: str = "") -> list[tl.constexpr]:
 
 
 VIEW_WORDS, SOURCE, ROW, HOOK, MASK_AT, POSITION, DIVISOR = _words(VIEW)
-JOB_WORDS, OWN_VIEW, RAW_VIEW, TARGET, WIDTH, NAMED_AT, ENTRIES_AT = _words(JOB)
+JOB_WORDS, OWN_VIEW, RAW_VIEW, TARGET, WIDTH, NAMED_AT, ENTRIES_AT, DRAWABLE_AT = _words(JOB)
 RESULT_WORDS, TOKEN, FAULT, LOGPROB, LISTED, RANK, RAW_LOGPROB, ENTROPY, KEPT = _words(RESULT)
 ENTRY_WORDS, ID, MERIT, REPORTED = _words(ENTRY)
 SETTINGS_WORDS, TEMPERATURE, MIN_P, TOP_P, TOP_K = _words(SETTINGS, "temperature min_p top_p top_k")

@@ -79,3 +79,15 @@ def rank_of(view: View, group_keys: tl.tensor, key: tl.tensor) -> tl.tensor:
             ids, _, values = load_groups(view, groups, above)
             rank += tl.sum((above[:, None] & (key_of(values, ids) > key)).to(tl.int32))
     return rank
+
+
+@triton.jit
+def write_bitmask(view: View, group_keys: tl.tensor, least: tl.tensor, words: tl.tensor) -> None:
+    """Of the finite tokens whose keys reach `least`."""
+    group_count = tl.cdiv(view.vocab_size, GROUP)
+    for start in range(0, group_count, TILE_GROUPS):
+        groups = start + tl.arange(0, TILE_GROUPS)
+        exists = groups < group_count
+        ids, _, values = load_groups(view, groups, exists & (tl.load(group_keys + groups, exists, NO_KEY) >= least))
+        kept = (values > -float("inf")) & (key_of(values, ids) >= least)
+        tl.store(words + groups, tl.sum(kept.to(tl.int32) << (ids % GROUP), 1), exists)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from trueodds.sampling.bitmask import mask_words
 from trueodds.sampling.cuda.layout import ENTRY, ENTRY_WORDS, JOB, NONE, RESULT, RESULT_WORDS, VIEW
 from trueodds.sampling.params import LogprobsMode
 from trueodds.sampling.protocol import Draws, Targets
@@ -25,14 +26,15 @@ class Workload:
     extras: NDArray[np.int32]
     listers: NDArray[np.intp]  # [J], the job whose entries each shows
     fields: NDArray[np.intp]  # [J], how many of (logprob, rank, raw_logprob, entropy, kept) each wants
+    mask_words: int = 0  # Of one bitmask.
 
     @property
     def result_words(self) -> int:
-        return int(len(self.jobs) * RESULT_WORDS.value + self.jobs["width"].sum() * ENTRY_WORDS.value)
+        return _entries_end(self.jobs) + self.mask_words * int((self.jobs["drawable_at"] != NONE.value).sum())
 
     def read(self, words: NDArray[np.int32]) -> list[Sample]:
         entries_from = len(self.jobs) * RESULT_WORDS.value
-        results, entries = words[:entries_from].view(RESULT), words[entries_from:].view(ENTRY)
+        results, entries = words[:entries_from].view(RESULT), words[entries_from : _entries_end(self.jobs)].view(ENTRY)
         # Stable, so the lower id stays ahead in a tie.
         order = np.lexsort((-entries["merit"], np.repeat(np.arange(len(self.jobs)), self.jobs["width"])))
         ids, values = entries["id"][order], entries["reported"][order]
@@ -46,6 +48,10 @@ class Workload:
                 top_ids, top_logprobs = ids[start : start + listed].copy(), values[start : start + listed].copy()
                 odds = TokenLogprobs(token, logprob, top_ids, top_logprobs, *detail[: fields - 1])
             samples.append(Sample(token, odds, fault))
+        for index in np.flatnonzero(self.jobs["drawable_at"] != NONE.value):
+            samples[index] = samples[index].with_sampling_mask(
+                words[self.jobs["drawable_at"][index] :][: self.mask_words]
+            )
         return samples
 
 
@@ -77,7 +83,10 @@ def workload_of_draws(table: SamplingTable, draws: Draws) -> Workload:
             extras.append(named)
             length += len(named)
     jobs["entries_at"] = jobs["width"].cumsum() - jobs["width"]
-    return Workload(views, count, jobs, np.concatenate(extras), np.arange(count), reports * np.where(detailed, 5, 1))
+    masked, words = np.flatnonzero(settings["sampling_mask"]), mask_words(table.vocab_size)
+    jobs["drawable_at"][masked] = _entries_end(jobs) + words * np.arange(len(masked))
+    fields = reports * np.where(detailed, 5, 1)
+    return Workload(views, count, jobs, np.concatenate(extras), np.arange(count), fields, words)
 
 
 def workload_of_scores(targets: Targets) -> Workload:
@@ -94,5 +103,10 @@ def workload_of_scores(targets: Targets) -> Workload:
 
 def _jobs(views: NDArray[np.intp]) -> NDArray[np.void]:
     jobs = np.zeros(len(views), JOB)
-    jobs["own_view"], jobs["raw_view"], jobs["named_at"] = views, views, NONE.value
+    jobs["own_view"] = jobs["raw_view"] = views
+    jobs["named_at"] = jobs["drawable_at"] = NONE.value
     return jobs
+
+
+def _entries_end(jobs: NDArray[np.void]) -> int:
+    return int(len(jobs) * RESULT_WORDS.value + jobs["width"].sum() * ENTRY_WORDS.value)

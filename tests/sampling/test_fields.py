@@ -101,6 +101,11 @@ EFFECTS = {
     ),
     "logprob_token_ids": ([B, A], {"logprobs": 5}, lambda run: run().logprobs[0].top_ids.tolist() == [B, A]),
     "logprobs_detail": (True, {"logprobs": 0, "top_k": 1}, lambda run: run().logprobs[0].entropy == 0),
+    "sampling_mask": (
+        True,
+        {"logprobs": 0, "allowed_token_ids": [B, A]},
+        lambda run: np.array_equal(run().logprobs[0].sampling_mask, [A, B]),
+    ),
     "prompt_logprobs": (2, {}, lambda run: [len(entry.top_ids) for entry in run().prompt_logprobs or ()] == [2] * 3),
     "prompt_logprobs_from": (
         2,

@@ -1,15 +1,16 @@
 """The tuned path: one decoder for every family, made of kernel calls alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Generic
 
 from torch import Tensor
 
 from trueodds.engine.models.protocol import CacheShape, Capacity, NoPool, Pools, Sparsity
 from trueodds.engine.models.tuned.feed_forwards import Mixture, Mlp, PerLayerInput
+from trueodds.engine.models.tuned.linear import Linear
 from trueodds.engine.models.tuned.mixers import Mixer, SelfAttention
-from trueodds.engine.models.tuned.step import Cache, KVPlace, Step
+from trueodds.engine.models.tuned.step import Banks, Cache, KVPlace, Step
 from trueodds.ops.batch import Batch
 from trueodds.ops.protocol import Attention, Forward, Kernels, KVPool, Norm, Pool, Weight
 
@@ -38,6 +39,7 @@ class Decoder(Generic[Weight, Pool]):
     final_norm: Norm
     head: Weight
     logit_cap: float | None
+    _cache: Cache[Pool] = field(init=False)
     _captured: Forward = field(init=False)
 
     def allocate(self, capacity: Capacity, max_tokens: int, block_table: Tensor, page_table: Tensor) -> Pools:
@@ -56,11 +58,20 @@ class Decoder(Generic[Weight, Pool]):
         whole = {layer: it for layer, it in attentions.items() if layer not in sliding}
         pools = Pools(pool_of(whole, capacity.blocks, block_table), pool_of(sliding, capacity.pages, page_table))
         parts = [part for mixer in mixers for part in mixer.states]
-        cache = Cache(kv, {part: self.kernels.allocate_states(capacity.states, part.state_floats) for part in parts})
-        self._captured = self.kernels.capture(
-            lambda batch: self._run(Step(self.kernels, batch, cache)), max_tokens, block_table
-        )
+        states = {part: self.kernels.allocate_states(capacity.states, part.state_floats) for part in parts}
+        self._cache = Cache(kv, states)
+        self._captured = self.capture(max_tokens, block_table, None)
         return pools
+
+    def capture(self, max_tokens: int, block_table: Tensor, banks: Banks[Weight] | None) -> Forward:
+        """After `allocate`. With `banks` it is a second pass, so that a step without adapters pays nothing for them."""
+        return self.kernels.capture(
+            lambda batch: self._run(Step(self.kernels, batch, self._cache, banks)), max_tokens, block_table
+        )
+
+    def leaves(self) -> Iterator[object]:
+        """Every `Linear`, tensor and constant of its layers and its final norm, in a fixed order."""
+        return _leaves([*self.layers, self.final_norm])
 
     def forward(self, batch: Batch) -> Tensor:
         return self._captured(batch)
@@ -80,7 +91,7 @@ class Decoder(Generic[Weight, Pool]):
         if last.per_layer_input is not None:
             embedded = kernels.multiply(x, 1.0)  # A copy, since the stream is overwritten.
         for layer in self.layers:
-            x = layer.feed_forward(kernels, layer.mixer(step, x, last=layer is last))
+            x = layer.feed_forward(step, layer.mixer(step, x, last=layer is last))
             if layer.per_layer_input is not None:
                 x = layer.per_layer_input(step, x, embedded)
             if layer.scale != 1:
@@ -90,3 +101,13 @@ class Decoder(Generic[Weight, Pool]):
 
 def _stores(mixer: Mixer[Weight]) -> bool:
     return not (isinstance(mixer, SelfAttention) and mixer.attention.shares_kv)
+
+
+def _leaves(part: object) -> Iterator[object]:
+    if is_dataclass(part) and not isinstance(part, Linear):
+        part = [getattr(part, it.name) for it in fields(part)]
+    if isinstance(part, list | tuple):
+        for inner in part:
+            yield from _leaves(inner)
+    else:
+        yield part

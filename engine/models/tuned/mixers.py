@@ -6,6 +6,7 @@ from typing import Generic
 
 from torch import Tensor
 
+from trueodds.engine.models.tuned.linear import Linear
 from trueodds.engine.models.tuned.step import Residual, Step
 from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Norm, Pool, Weight
 
@@ -13,7 +14,7 @@ from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Norm, Pool,
 @dataclass(frozen=True)
 class Mixer(ABC, Generic[Weight]):
     norm: Norm
-    output: Weight
+    output: Linear[Weight]
     residual: Residual
 
     @property
@@ -24,7 +25,7 @@ class Mixer(ABC, Generic[Weight]):
     def __call__(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> Tensor:
         """The `last` that stores anything narrows the step."""
         x, mixed = self._mix(step, x, last)
-        return self.residual.add_projected(step.kernels, x, mixed, self.output)
+        return self.residual.add_projected(step, x, mixed, self.output)
 
     @abstractmethod
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
@@ -33,27 +34,27 @@ class Mixer(ABC, Generic[Weight]):
 
 @dataclass(frozen=True)
 class SelfAttention(Mixer[Weight]):
-    qkv: Weight
+    qkv: Linear[Weight]
     attention: Attention
     kv_layer: int  # Its own, unless it shares an earlier layer's KV.
-    gate: Weight | None
+    gate: Linear[Weight] | None
 
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         kernels, place = step.kernels, step.cache.kv[self.kv_layer]
-        qkv = kernels.linear(x, self.qkv, norm=self.norm)
+        qkv = step.linear(x, self.qkv, norm=self.norm)
         queries = kernels.store_kv(qkv, self.attention, place.pool, place.index, step.spans(place))
         if last:
             x, queries = step.narrow(x, queries)
         attended = kernels.attend(queries, self.attention, place.pool, place.index, step.spans(place))
         if self.gate is not None:
-            attended = kernels.multiply(attended, kernels.linear(x, self.gate, norm=self.norm))
+            attended = kernels.multiply(attended, step.linear(x, self.gate, norm=self.norm))
         return x, attended
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Mixer[Weight]):
-    qkv: Weight
-    gates: Weight
+    qkv: Linear[Weight]
+    gates: Linear[Weight]
     convolution: Convolution
     rule: DeltaRule
 
@@ -63,7 +64,7 @@ class GatedDeltaNet(Mixer[Weight]):
 
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         kernels, states = step.kernels, step.cache.states
-        qkv, gates = (kernels.linear(x, weight, norm=self.norm) for weight in (self.qkv, self.gates))
+        qkv, gates = (step.linear(x, linear, norm=self.norm) for linear in (self.qkv, self.gates))
         qkv = kernels.convolve(qkv, self.convolution, states[self.convolution], step.batch)
         recalled = kernels.delta_rule(qkv, gates, self.rule, states[self.rule], step.batch)
         return step.narrow(x, recalled) if last else (x, recalled)
@@ -73,9 +74,9 @@ class GatedDeltaNet(Mixer[Weight]):
 class ShortConvolution(Mixer[Weight]):
     """LFM2's, with a gate on either side of it."""
 
-    gated_input: Weight
+    gated_input: Linear[Weight]
     convolution: Convolution
-    gate: Weight
+    gate: Linear[Weight]
 
     @property
     def states(self) -> tuple[Convolution]:
@@ -84,8 +85,8 @@ class ShortConvolution(Mixer[Weight]):
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         kernels, states = step.kernels, step.cache.states[self.convolution]
         convolved = kernels.convolve(
-            kernels.linear(x, self.gated_input, norm=self.norm), self.convolution, states, step.batch
+            step.linear(x, self.gated_input, norm=self.norm), self.convolution, states, step.batch
         )
         if last:
             x, convolved = step.narrow(x, convolved)
-        return x, kernels.multiply(convolved, kernels.linear(x, self.gate, norm=self.norm))
+        return x, kernels.multiply(convolved, step.linear(x, self.gate, norm=self.norm))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from torch import Tensor
 
+from trueodds.engine.models.tuned.linear import Linear
 from trueodds.ops.batch import Batch, Spans
-from trueodds.ops.protocol import Convolution, DeltaRule, Kernels, Norm, Pool, Weight
+from trueodds.ops.protocol import Adapters, Bank, Convolution, DeltaRule, Kernels, Norm, Pool, Weight
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,26 @@ class Cache(Generic[Pool]):
     states: Mapping[Convolution | DeltaRule, Tensor]
 
 
+class Banks(NamedTuple, Generic[Weight]):
+    by_linear: Mapping[Linear[Weight], Bank]
+    slots: Tensor  # The state table's column.
+
+
 @dataclass
 class Step(Generic[Weight, Pool]):
     kernels: Kernels[Weight, Pool]
     batch: Batch
     cache: Cache[Pool]
+    banks: Banks[Weight] | None = None  # For a pass with adapters.
     narrowed: bool = False  # Once all is stored that later tokens need, only those whose logits are wanted go on.
+
+    def linear(
+        self, x: Tensor, linear: Linear[Weight], *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Of the tokens that go on, each with its own adapter."""
+        rows = (self.batch.outputs if self.narrowed else self.batch.tokens).rows
+        adapters = self.banks and Adapters(self.banks.by_linear[linear], rows, self.banks.slots)
+        return self.kernels.linear(x, linear.weight, norm=norm, residual=residual, adapters=adapters)
 
     def spans(self, place: KVPlace[Pool]) -> Spans:
         return replace(self.batch.outputs if self.narrowed else self.batch.tokens, block_table=place.block_table)
@@ -54,7 +69,7 @@ class Residual:
             return kernels.multiply(result, self.scale, residual=x)
         return kernels.norm(result, self.norm, residual=x)
 
-    def add_projected(self, kernels: Kernels[Weight, Pool], x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
+    def add_projected(self, step: Step[Weight, Pool], x: Tensor, inner: Tensor, linear: Linear[Weight]) -> Tensor:
         if self.norm is None and self.scale == 1:
-            return kernels.linear(inner, weight, residual=x)
-        return self.add(kernels, x, kernels.linear(inner, weight))
+            return step.linear(inner, linear, residual=x)
+        return self.add(step.kernels, x, step.linear(inner, linear))

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 import torch
 from transformers import AutoConfig
 
 from tests.tiny import model_class
-from trueodds.engine import ALL_LOGPROBS, Engine, EngineConfig, LogprobsMode, SamplingParams
+from trueodds.engine import ALL_LOGPROBS, Completion, Engine, EngineConfig, LogprobsMode, SamplingParams
 from trueodds.engine.cache_needs import CacheNeeds
 from trueodds.engine.scheduling.speculation import Drafter
 
@@ -50,9 +51,30 @@ def limit_capacity(monkeypatch, **sizes):
     monkeypatch.setattr(CacheNeeds, "divide", lambda *args, **options: divide(*args, **options)._replace(**sizes))
 
 
-def run(engine, prompts=PROMPTS, params=EVERYTHING, cache_salt=""):
+def run(engine, prompts=PROMPTS, params=EVERYTHING, cache_salt="", adapter=None):
+    return _runs(engine, prompts, engine.generate(prompts, params, cache_salt, adapter=adapter))
+
+
+def run_requests(engine, requests, between=lambda step, emitted: None):
+    """Step by step, with a call after each."""
+    engine.add(engine.prepare(requests))
+    events, steps = [[] for _ in requests], count()
+    while engine.busy:
+        for _, event in (emitted := engine.step()):
+            events[event.index].append(event)
+        between(next(steps), emitted)
+    return _runs(engine, [request.tokens for request in requests], map(Completion.fold, events))
+
+
+def assert_same_runs(runs, expected):
+    for own, other in zip(runs, expected, strict=True):
+        assert own.ids == other.ids
+        np.testing.assert_array_equal(own.logprobs, other.logprobs)
+
+
+def _runs(engine, prompts, completions):
     runs = []
-    for prompt, completion in zip(prompts, engine.generate(prompts, params, cache_salt), strict=True):
+    for prompt, completion in zip(prompts, completions, strict=True):
         assert completion.error is None
         entries = [*completion.prompt_logprobs, *(completion.logprobs or ())]
         logprobs = np.full((len(entries), engine.vocab_size), np.nan, np.float32)
@@ -108,10 +130,8 @@ def assert_same_bits_however_it_runs(folder, monkeypatch, **options):
     tight = serve(folder, **options)
     chunked, stats = run(tight, params=params), tight.stats()
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.drafted_tokens
-    for first, *others in zip(alone, crowded, cached, chunked, strict=True):
-        for other in others:
-            assert other.ids == first.ids
-            np.testing.assert_array_equal(other.logprobs, first.logprobs)
+    for runs in (crowded, cached, chunked):
+        assert_same_runs(runs, alone)
     return alone
 
 

@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from trueodds.ops.cuda.kernels import CudaKernels
-from trueodds.ops.protocol import Activation, Attention, ClampedSwiglu, Convolution, DeltaRule, Experts, Matrix, Norm
+from trueodds.ops.protocol import (
+    Activation,
+    Adapters,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Matrix,
+    Norm,
+)
 
 META = torch.device("meta")
 
@@ -90,8 +100,14 @@ class Model:
             self._attend(x, attention, layer, batch)
             if shape.gemma == 4:  # As in its smaller models.
                 self._attend(x, replace(attention, shares_kv=True, k_norm=None, v_norm=None), layer, batch)
+        self._adapt(x, batch)
         x = self._feed_forward(kernels.take(x, batch.output_index))
         return kernels.norm(x, self._norm(shape.hidden))
+
+    def _adapt(self, x, batch):
+        weight, slots = self._weight(2 * self._shape.mlp, self._shape.hidden), batch.tokens.block_table[:, :1]
+        bank = self._kernels.allocate_bank(weight, 13, 10 if self._shape.unusual else 48)
+        return self._kernels.linear(x, weight, adapters=Adapters(bank, batch.tokens.rows, slots))
 
     def _attend(self, x, attention, layer, batch):
         kernels = self._kernels

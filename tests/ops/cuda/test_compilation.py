@@ -58,7 +58,8 @@ def test_no_batch_compiles_anything_that_the_warm_up_did_not(compiled):
 
 
 def test_sixteen_bits_use_the_tensor_cores_and_fp32_is_not_cut_to_tf32(compiled):
-    products = [launch for launch in compiled.launches if launch.kernel in ("_attend", "_matmul", "_expert_matmul")]
+    kernels = "_attend", "_matmul", "_expert_matmul", "_low_rank"
+    products = [launch for launch in compiled.launches if launch.kernel in kernels]
     assert {
         (launch.constants.split()[0], launch.uses(r"mma.*\.f32\.b?f16"), launch.uses("tf32")) for launch in products
     } == {

@@ -66,3 +66,20 @@ def test_scoring_gives_the_very_bits_of_raw_logprobs(backend):
         assert made.top_logprobs.tobytes() == known.top_logprobs.tobytes()
     [detailed] = rig.draw(logits[:1], [rig.admit(0, logprobs=0, **STEERED)])
     assert detailed.logprobs.raw_logprob == rig.score(logits, [0], [detailed.token_id])[0].logprobs.logprob
+
+
+@pytest.mark.parametrize("width", [WIDTH, 2500])
+def test_a_sampling_mask_holds_exactly_the_ids_with_odds(backend, width):
+    """Rounded logits tie at the filters' edges."""
+    requests = [{}, {"top_p": 0.83}, {"min_p": 0.01, "top_k": 70}, STEERED, {"top_p": 0.95, "frequency_penalty": 1}]
+    logits, masked = random_logits(5, width).round(0), {"logprobs": 1, "logprobs_mode": "raw_logprobs"}
+    steering = {"allowed": {0: range(1, width, 2)}, "edits": {1: lambda row: row[::3].fill_(-np.inf)}}
+    rig = Rig(backend, width, token_limit=width - 9)
+    whole = rig.draw(logits, rig.admit_all(requests, logprobs=ALL_LOGPROBS, output=[31, 31]), **steering)
+    rows = rig.admit_all(requests, **masked, sampling_mask=True, output=[31, 31])
+    others = [rig.admit(5, **masked), rig.admit(6, **masked, temperature=0, top_p=0.5, sampling_mask=True)]
+    *samples, unasked, greedy = rig.checked_draw(logits, rows + others, **steering)
+    for sample, odds in zip(samples, (each.logprobs for each in whole), strict=True):
+        assert sample.logprobs.sampling_mask.tolist() == sorted(odds.top_ids[odds.top_logprobs > -np.inf])
+    assert unasked.logprobs.sampling_mask is None
+    assert greedy.logprobs.sampling_mask.tolist() == [greedy.token_id]

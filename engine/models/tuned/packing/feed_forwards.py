@@ -56,8 +56,8 @@ def _experts(parts: Parts[Weight, Pool], shape: ExpertsShape) -> Experts[Weight]
     up = _expert_matrices(parts, names.up, shape.count, [shape.width] * 2, hidden)
     up = [replace(matrix, activation=architecture.activation, gated=True) for matrix in up]
     down = _expert_matrices(parts, [names.down], shape.count, [hidden], shape.width)
-    pack = parts.kernels.pack_experts
-    return Experts(parts.pack(router), pack(up), pack(down), shape.top_k, shape.renormalize)
+    stacks = parts.experts("experts.gate_up_proj", up), parts.experts("experts.down_proj", down)
+    return Experts(parts.weight("router", router), *stacks, shape.top_k, shape.renormalize)
 
 
 def _is_stored(parts: Parts[Weight, Pool], name: str) -> bool:
@@ -91,10 +91,12 @@ def pack_per_layer_input(parts: Parts[Weight, Pool], index: int, rows: int, widt
     )
     # The model divides the projection by sqrt(hidden) before its norm, and the sum of the two inputs by sqrt(2).
     norm = model.norm("per_layer_projection_norm", width)
+    table = columns(model.rows("embed_tokens_per_layer.weight", rows, total), own.start, own.stop)
+    projection = model.matrix(None, ["per_layer_model_projection"], [width] * len(architecture.layers), hidden)
     return PerLayerInput(
-        table=parts.table(columns(model.rows("embed_tokens_per_layer.weight", rows, total), own.start, own.stop)),
+        table=parts.table("embed_tokens_per_layer", table),
         table_scale=(width / 2) ** 0.5,
-        projection=parts.pack(parts.stack([model.rows("per_layer_model_projection.weight", total, hidden)[own]])),
+        projection=model.pack(projection.select([index])),
         projection_norm=Norm(norm.weight * 0.5**0.5, norm.eps * hidden),
         gate=parts.pack(parts.matrix(None, ["per_layer_input_gate"], [width], hidden), architecture.activation),
         output=parts.output(None, "per_layer_projection", width),

@@ -1,16 +1,14 @@
 """Builds a layer's mixer from its tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from trueodds.engine.models.tuned.mixers import GatedDeltaNet, Mixer, SelfAttention, ShortConvolution
-from trueodds.engine.models.tuned.packing.parts import Parts
+from trueodds.engine.models.tuned.packing.parts import Parts, Projections
 from trueodds.engine.models.tuned.shapes import AttentionShape, ConvolutionShape, DeltaShape, Rope
-from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Matrix, Norm, Pool, Weight
-from trueodds.ops.quantized import split_rows
+from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Norm, Pool, Weight
 
 
 def pack_mixer(parts: Parts[Weight, Pool], index: int, rotary: Mapping[Rope, Tensor]) -> Mixer[Weight]:
@@ -66,19 +64,10 @@ def _self_attention(
     )
 
 
-def _part_from_gates(qkv: Matrix, shape: AttentionShape) -> tuple[Matrix, Matrix]:
+def _part_from_gates(qkv: Projections, shape: AttentionShape) -> tuple[Projections, Projections]:
     end = 2 * shape.heads
-    by_head = replace(qkv, parts=[*split_rows(qkv.parts[0], [shape.head_dim] * end), *qkv.parts[1:]])
-    return _select(by_head, [*range(0, end, 2), end, end + 1]), _select(by_head, range(1, end, 2))
-
-
-def _select(matrix: Matrix, chosen: Sequence[int]) -> Matrix:
-    """Those of its parts, with their biases."""
-    parts = [matrix.parts[at] for at in chosen]
-    if matrix.bias is None:
-        return replace(matrix, parts=parts)
-    biases = matrix.bias.split([len(part) for part in matrix.parts])
-    return replace(matrix, parts=parts, bias=torch.cat([biases[at] for at in chosen]))
+    by_head = qkv.split_first([shape.head_dim] * end)
+    return by_head.select([*range(0, end, 2), end, end + 1]), by_head.select(range(1, end, 2))
 
 
 def _gated_delta_net(parts: Parts[Weight, Pool], shape: DeltaShape) -> GatedDeltaNet[Weight]:
@@ -103,9 +92,9 @@ def _short_convolution(parts: Parts[Weight, Pool], shape: ConvolutionShape) -> S
     bias = None if projection.bias is None else parts.floats("conv.conv.bias", channels)
     return ShortConvolution(
         norm=parts.norm(parts.architecture.family.names.mixer_norm),
-        gated_input=parts.pack(_select(projection, [0, 2]), gated=True),
+        gated_input=parts.pack(projection.select([0, 2]), gated=True),
         convolution=Convolution(_taps(parts, "conv.conv", shape), bias),
-        gate=parts.pack(_select(projection, [1])),
+        gate=parts.pack(projection.select([1])),
         output=parts.output("convolution", "conv.out_proj", channels),
         residual=parts.residual(None),
     )

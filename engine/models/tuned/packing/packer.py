@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic
 
 import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.checkpoint.settings import rope_settings
+from trueodds.engine.checkpoint.weights import Weights
 from trueodds.engine.config import Quantization
 from trueodds.engine.models.census import Census, take_census
 from trueodds.engine.models.protocol import Sparsity
@@ -20,6 +22,7 @@ from trueodds.engine.models.tuned.decoder import Decoder, Layer
 from trueodds.engine.models.tuned.packing.feed_forwards import pack_feed_forward, pack_per_layer_input
 from trueodds.engine.models.tuned.packing.mixers import pack_mixer
 from trueodds.engine.models.tuned.packing.parts import Parts, for_tables
+from trueodds.engine.models.tuned.packing.shelf import Shelf
 from trueodds.engine.models.tuned.packing.tensors import Tensors
 from trueodds.engine.models.tuned.rotary import rotary_table
 from trueodds.engine.models.tuned.shapes import Rope
@@ -46,24 +49,48 @@ class Packer(Generic[Weight, Pool]):
     ) -> None:
         """Reads no tensor yet, so that its sizes can be checked first."""
         self._architecture = architecture = read_architecture(checkpoint.config)
-        self._config, self._positions = checkpoint.text_config, positions
-        self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization)
+        self._config, self._positions, self._dtype = checkpoint.text_config, positions, dtype
+        self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization, Shelf())
         self.census = self._census()
         self.rotary_bytes = 4 * positions * sum(rope.rotated for rope in architecture.ropes)
         self.hidden_size, self.vocab_size = architecture.hidden_size, architecture.vocab_size
         self.cache_shape = architecture.cache_shape(positions, kernels.kv_dtype)
 
     def decoder(self) -> Decoder[Weight, Pool]:
-        architecture, parts, names = self._architecture, self._parts, self._architecture.family.names
-        rotary = {
-            rope: rotary_table(self._config, rope.layer_type, rope.rotated, self._positions).to(parts.kernels.device)
-            for rope in architecture.ropes
+        return self._build(self._parts, torch.get_num_threads())
+
+    def check_config(self, other: Checkpoint) -> None:
+        """Raises Unsupported unless it is of the same model."""
+        ours, theirs = (
+            vars(architecture) | {"rope": rope_settings(config)}
+            for architecture, config in (
+                (self._architecture, self._config),
+                (read_architecture(other.config), other.text_config),
+            )
+        )
+        if differing := [name for name in ours if ours[name] != theirs[name]]:
+            raise Unsupported(f"its config.json is of another model, which differs in {', '.join(differing)}")
+
+    def again(self, weights: Weights, shelf: type[Shelf[Weight]], threads: int) -> Decoder[Weight, Pool]:
+        """After `decoder`: one of other `weights`, whose matrices that kind of `shelf` puts in the same places."""
+        parts = replace(self._parts, tensors=Tensors(weights, self._dtype), shelf=shelf(self._parts.shelf.held))
+        return self._build(parts, threads)
+
+    @cached_property
+    def _rotary(self) -> dict[Rope, Tensor]:
+        device = self._parts.kernels.device
+        return {
+            rope: rotary_table(self._config, rope.layer_type, rope.rotated, self._positions).to(device)
+            for rope in self._architecture.ropes
         }
-        embedding, head = self._embedding_and_head()  # The largest go first, while little else is in memory.
-        # As many as torch may use. Each works alone, since half of the time goes to page faults, which it cannot share.
-        threads = min(torch.get_num_threads(), _LAYERS_AT_ONCE)
-        with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
-            layers = list(pool.map(partial(self._layer, rotary), range(len(architecture.layers))))
+
+    def _build(self, parts: Parts[Weight, Pool], threads: int) -> Decoder[Weight, Pool]:
+        architecture, names = self._architecture, self._architecture.family.names
+        layer = partial(_layer, parts, self._rotary)
+        embedding, head = _embedding_and_head(parts)  # The largest go first, while little else is in memory.
+        # Each works alone, since half of the time goes to page faults, which it cannot share.
+        with ThreadPoolExecutor(min(threads, _LAYERS_AT_ONCE), "packing", torch.set_num_threads, (1,)) as pool:
+            layers = list(pool.map(layer, range(len(architecture.layers))))
         norm = parts.norm(names.final_norm)
         decoder = Decoder(
             kernels=parts.kernels,
@@ -73,7 +100,7 @@ class Packer(Generic[Weight, Pool]):
             sparsity=self._sparsity(),
             embedding=embedding,
             embedding_scale=architecture.embedding_scale,
-            positions=self._table(names.positions, architecture.learned_positions) if names.positions else None,
+            positions=_table(parts, names.positions, architecture.learned_positions) if names.positions else None,
             layers=layers,
             final_norm=replace(norm, weight=norm.weight * architecture.logit_scale),
             head=head,
@@ -91,31 +118,35 @@ class Packer(Generic[Weight, Pool]):
             groups[_PACKED_TOGETHER.sub("", name)].append((tensor, format))
         return take_census(groups.values())
 
-    def _embedding_and_head(self) -> tuple[Weight, Weight]:
-        shape, tensors = (self.vocab_size, self.hidden_size), self._parts.tensors
-        names = [self._architecture.family.names.embedding, "lm_head"]
-        if self._architecture.tied:
-            # Either may be left out. Two that differ are both used, as transformers does.
-            names = [name for name in names if f"{name}.weight" in tensors] or names
-            if len(names) == 2 and torch.equal(*(tensors.read(f"{name}.weight", *shape) for name in names)):
-                names.pop()
-        tables = [self._table(name, shape[0]) for name in names]
-        return tables[0], tables[-1]
-
-    def _table(self, name: str, rows: int) -> Weight:
-        return self._parts.table(self._parts.rows(f"{name}.weight", rows, self.hidden_size))
-
-    def _layer(self, rotary: Mapping[Rope, Tensor], index: int) -> Layer[Weight]:
-        architecture, parts = self._architecture, self._parts.of_layer(index)
-        inputs, scale = architecture.per_layer_inputs, architecture.family.names.layer_scale
-        return Layer(
-            pack_mixer(parts, index, rotary),
-            pack_feed_forward(parts, architecture.layers[index]),
-            pack_per_layer_input(parts, index, *inputs) if inputs else None,
-            float(parts.read(scale, 1)) if scale else 1.0,
-        )
-
     def _sparsity(self) -> Sparsity:
         mixtures = [layer.experts for layer in self._architecture.layers if layer.experts]
         in_experts = sum(3 * it.count * it.width * self.hidden_size for it in mixtures)
         return Sparsity(in_experts / self.census.parameters, max((it.top_k / it.count for it in mixtures), default=1.0))
+
+
+def _embedding_and_head(parts: Parts[Weight, Pool]) -> tuple[Weight, Weight]:
+    architecture, tensors = parts.architecture, parts.tensors
+    shape, roles = (architecture.vocab_size, architecture.hidden_size), [architecture.family.names.embedding, "lm_head"]
+    names = list(roles)
+    if architecture.tied:
+        # Either may be left out. Two that differ are both used, as transformers does.
+        names = [name for name in names if f"{name}.weight" in tensors] or names
+        if len(names) == 2 and torch.equal(*(tensors.read(f"{name}.weight", *shape) for name in names)):
+            names.pop()
+    tables = [parts.table(role, parts.rows(f"{name}.weight", *shape)) for role, name in zip(roles, names, strict=False)]
+    return tables[0], tables[-1]
+
+
+def _table(parts: Parts[Weight, Pool], name: str, rows: int) -> Weight:
+    return parts.table(name, parts.rows(f"{name}.weight", rows, parts.architecture.hidden_size))
+
+
+def _layer(model: Parts[Weight, Pool], rotary: dict[Rope, Tensor], index: int) -> Layer[Weight]:
+    architecture, parts = model.architecture, model.of_layer(index)
+    inputs, scale = architecture.per_layer_inputs, architecture.family.names.layer_scale
+    return Layer(
+        pack_mixer(parts, index, rotary),
+        pack_feed_forward(parts, architecture.layers[index]),
+        pack_per_layer_input(parts, index, *inputs) if inputs else None,
+        float(parts.read(scale, 1)) if scale else 1.0,
+    )

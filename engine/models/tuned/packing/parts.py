@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import Generic
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from trueodds.engine.config import Quantization
 from trueodds.engine.models.tuned.families import Projection
+from trueodds.engine.models.tuned.linear import Linear, Origin
+from trueodds.engine.models.tuned.packing.shelf import Shelf
 from trueodds.engine.models.tuned.packing.tensors import Tensors
 from trueodds.engine.models.tuned.shapes import Architecture
 from trueodds.engine.models.tuned.step import Residual
@@ -21,12 +25,33 @@ def for_tables(quantization: Quantization | None) -> Quantization | None:
     return quantization and "int8"
 
 
+@dataclass(frozen=True, eq=False)
+class Projections(Matrix):
+    origins: Sequence[Origin] = ()  # One for each part.
+
+    def split_first(self, heights: Sequence[int]) -> "Projections":
+        """The same rows, with the first part in several."""
+        first, ends = self.origins[0], accumulate(heights)
+        origins = [first._replace(rows=first.rows[end - it : end]) for it, end in zip(heights, ends, strict=True)]
+        parts = split_rows(self.parts[0], heights)
+        return replace(self, parts=[*parts, *self.parts[1:]], origins=[*origins, *self.origins[1:]])
+
+    def select(self, chosen: Sequence[int]) -> "Projections":
+        """Those of its parts, with their biases."""
+        selected = replace(self, parts=[self.parts[at] for at in chosen], origins=[self.origins[at] for at in chosen])
+        if self.bias is None:
+            return selected
+        biases = self.bias.split([len(part) for part in self.parts])
+        return replace(selected, bias=torch.cat([biases[at] for at in chosen]))
+
+
 @dataclass(frozen=True)
 class Parts(Generic[Weight, Pool]):
     architecture: Architecture
     tensors: Tensors
     kernels: Kernels[Weight, Pool]
     quantization: Quantization | None
+    shelf: Shelf[Weight]
     prefix: str = ""  # Of every name that it is given.
 
     def of_layer(self, index: int) -> "Parts[Weight, Pool]":
@@ -51,7 +76,7 @@ class Parts(Generic[Weight, Pool]):
     def residual(self, norm: str | None) -> Residual:
         return Residual(self.norm(norm) if norm else None, self.architecture.residual_scale)
 
-    def matrix(self, role: Projection | None, names: Sequence[str], widths: Sequence[int], inputs: int) -> Matrix:
+    def matrix(self, role: Projection | None, names: Sequence[str], widths: Sequence[int], inputs: int) -> Projections:
         """Stacks projections of `widths`, which are stored one to a name or all under one."""
         fused = len(names) == 1
         stored = list(zip(names, [sum(widths)] if fused else widths, strict=True))
@@ -60,18 +85,29 @@ class Parts(Generic[Weight, Pool]):
         bias = None
         if role in self.architecture.biased:
             bias = torch.cat([self.read(f"{name}.bias", width).float() for name, width in stored])
-        return self.stack(split_rows(parts[0], widths) if fused else parts, bias)
+        origins = [Origin(self.prefix + name, (width, inputs), range(width)) for name, width in stored]
+        stacked = replace(self.stack(parts, bias), origins=origins)
+        return stacked.split_first(widths) if fused else stacked
 
-    def stack(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Matrix:
-        return Matrix(parts, bias, quantization=self.quantization, rounded_to=self.tensors.rounded_to)
+    def stack(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Projections:
+        return Projections(parts, bias, quantization=self.quantization, rounded_to=self.tensors.rounded_to)
 
-    def table(self, rows: Rows) -> Weight:
+    def weight(self, name: str, matrix: Matrix) -> Weight:
+        """`name` tells it from the others on the shelf, whichever way its tensors were saved."""
+        return self.shelf.put(self.prefix + name, [matrix], partial(self.kernels.pack, matrix))
+
+    def experts(self, name: str, matrices: Sequence[Matrix]) -> Weight:
+        return self.shelf.put(self.prefix + name, matrices, partial(self.kernels.pack_experts, matrices))
+
+    def table(self, name: str, rows: Rows) -> Weight:
         """An embedding or a head."""
-        return self.kernels.pack(replace(self.stack([rows]), quantization=for_tables(self.quantization)))
+        return self.weight(name, replace(self.stack([rows]), quantization=for_tables(self.quantization)))
 
-    def pack(self, matrix: Matrix, activation: Activation | None = None, *, gated: bool = False) -> Weight:
-        return self.kernels.pack(replace(matrix, activation=activation, gated=gated))
+    def pack(self, matrix: Projections, activation: Activation | None = None, *, gated: bool = False) -> Linear[Weight]:
+        modules = " and ".join(dict.fromkeys(it.module.removeprefix(self.prefix) for it in matrix.origins))
+        name = modules + (f" from row {first}" if (first := matrix.origins[0].rows.start) else "")
+        return Linear(self.weight(name, replace(matrix, activation=activation, gated=gated)), matrix.origins)
 
-    def output(self, role: Projection | None, name: str, inputs: int) -> Weight:
+    def output(self, role: Projection | None, name: str, inputs: int) -> Linear[Weight]:
         """A projection back to the residual stream."""
         return self.pack(self.matrix(role, [name], [self.architecture.hidden_size], inputs))

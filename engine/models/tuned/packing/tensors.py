@@ -1,25 +1,11 @@
 """A checkpoint's tensors by their names inside the language model, with an account of which have been read."""
 
-import re
-
 import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.checkpoint.weights import FLOATS, StoredTensor, Weights
+from trueodds.engine.checkpoint.weights import FLOATS, StoredTensor, Weights, inner_name, is_for_text
 from trueodds.ops.quantized import Rows, as_floats
-
-_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
-# Models are served as text, a token at a time: these are for images, for sound, and for guessing tokens ahead.
-_UNUSED = (
-    "vision_tower.",
-    "multi_modal_projector.",
-    "visual.",
-    "embed_vision.",
-    "audio_tower.",
-    "embed_audio.",
-    "mtp.",
-)
 
 
 class Tensors:
@@ -28,9 +14,9 @@ class Tensors:
         if weights.pickled or weights.undecoded:
             raise Unsupported(weights.undecoded or "its weights are not in safetensors files")
         self._weights, self.rounded_to = weights, None if dtype == weights.dtype else dtype
-        self._stored_names = {_WRAPPERS.sub("", name): name for name in weights.tensors}
-        self._unread = {name for name in weights.tensors if not _WRAPPERS.sub("", name).startswith(_UNUSED)}
-        self.used = {_WRAPPERS.sub("", name): weights.tensors[name] for name in sorted(self._unread)}
+        self._stored_names = {inner_name(name): name for name in weights.tensors}
+        self._unread = {name for name in weights.tensors if is_for_text(name)}
+        self.used = {inner_name(name): weights.tensors[name] for name in sorted(self._unread)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
