@@ -25,7 +25,10 @@ class Client:
         return self._url.port
 
     def complete(self, body: Json) -> Json:
-        with self._send(_route(body), {"model": self._model, **body}) as reply:
+        return self.post(_route(body), {"model": self._model, **body})
+
+    def post(self, path: str, body: Json) -> Json:
+        with self._send(path, body) as reply:
             return dict(json.load(reply))
 
     def arrivals(self, body: Json) -> list[float]:

@@ -4,7 +4,7 @@ import argparse
 from argparse import Namespace
 from collections.abc import Callable
 
-from benchmarks import hybrid, large_model, mixed_load, report, scoring_memory
+from benchmarks import hybrid, large_model, mixed_load, report, scoring_memory, training
 from benchmarks.costs import costs
 from benchmarks.gguf_race import gguf_race
 from benchmarks.growth import growth
@@ -32,6 +32,7 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "mixed-load": lambda options: mixed_load.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "speculation": lambda options: speculation(options.rounds),
+    "training": lambda options: training.measure(options.rounds),
     "growth": lambda options: growth(options.rounds),
     "scoring-memory": lambda options: scoring_memory.measure(),
     "large-model": lambda options: large_model.measure(),

@@ -5,11 +5,13 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from operator import length_hint
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Literal, Self, TypeVar
 
 from trueodds.engine.engine import Engine
 from trueodds.engine.errors import EngineStopped, Overloaded
@@ -22,6 +24,9 @@ from trueodds.engine.watchdog import Watchdog
 from trueodds.sampling.errors import InvalidRequest
 
 logger = logging.getLogger("trueodds.engine")
+
+PauseMode = Literal["abort", "wait", "keep"]
+Result = TypeVar("Result")
 
 
 class AsyncEngine:
@@ -38,12 +43,15 @@ class AsyncEngine:
     ) -> None:
         """A step that takes over `step_timeout` seconds is the engine's death. It is for a process that can exit."""
         self.engine = engine
-        self.alive = False
+        self.alive = self.paused = False
         self._max_waiting = max_waiting
         self._max_unread_tokens = max_unread_tokens
         self._observer = observer
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None asks the thread to end.
         self._readers: dict[Sequence, Generation] = {}
+        self._held: dict[Sequence, Generation] = {}  # Those of them that came during a pause.
+        self._drained = asyncio.Event()  # Set when the engine's last sequence ends during a pause, or the pause does.
+        self._frozen = False  # The engine's thread takes no step.
         self._open: Counter[str] = Counter()  # Sequences by tenant, those that are being prepared included.
         self._watchdog = None if step_timeout is None else Watchdog(step_timeout)
         self._watching: asyncio.Task[None] | None = None
@@ -83,12 +91,58 @@ class AsyncEngine:
             raise
         generation = Generation(sequences, self._withdraw, self._max_unread_tokens, self._observer)
         self._readers.update(dict.fromkeys(sequences, generation))
-        self.call(partial(self.engine.add, sequences))
+        if self.paused:
+            self._held.update(dict.fromkeys(sequences, generation))
+        else:
+            self.call(partial(self.engine.add, sequences))
         return generation
 
     def call(self, function: Callable[[], None]) -> None:
         """Has the engine's thread call `function` between two steps, in order. If it raises, the engine dies."""
         self._inbox.put(function)
+
+    async def between_steps(self, function: Callable[[], Result]) -> Result:
+        """As `call`, and waits for the result. An InvalidRequest is raised here, and the engine lives."""
+        outcome: Future[Result] = Future()
+
+        def call() -> None:
+            if self._watchdog:
+                self._watchdog.rest()  # New weights may take longer than a step may.
+            try:
+                outcome.set_result(function())
+            except InvalidRequest as refusal:
+                outcome.set_exception(refusal)
+
+        self._check_alive()
+        self.call(call)
+        called = asyncio.wrap_future(outcome)
+        stopped: asyncio.Future[Any] = asyncio.create_task(self._stopped.wait())
+        try:
+            await asyncio.wait((called, stopped), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stopped.cancel()
+        if not called.done():
+            raise EngineStopped("The engine has stopped.")
+        return called.result()
+
+    async def pause(self, mode: PauseMode) -> None:
+        """New requests wait for `resume`. Returns once the open ones have failed, have ended, or are frozen."""
+        self.paused = True
+        if mode == "abort":
+            for generation in set(self._readers.values()) - set(self._held.values()):
+                generation.interrupted = True
+                generation.fail("The server was paused, and aborted its open requests. Send this one again.")
+        await self.between_steps(partial(self._freeze, mode == "keep"))
+        while mode == "wait" and self.paused and len(self._readers) > len(self._held):
+            self._drained.clear()
+            await self._drained.wait()
+
+    def resume(self) -> None:
+        self.paused, held, self._held = False, self._held, {}
+        self.call(partial(self._freeze, False))
+        for _, sequences in groupby(held, held.get):
+            self.call(partial(self.engine.add, list(sequences)))
+        self._drained.set()
 
     def stats(self) -> EngineStats:
         """As of the last step; what was submitted since counts as waiting."""
@@ -120,8 +174,18 @@ class AsyncEngine:
     def _withdraw(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             del self._readers[sequence]
+            self._held.pop(sequence, None)
             self._open[sequence.request.tenant] -= 1
         self.call(partial(self.engine.abort, sequences))
+        if len(self._readers) == len(self._held):
+            self._drained.set()
+
+    def _freeze(self, frozen: bool) -> None:
+        self._frozen = frozen
+
+    @property
+    def _has_work(self) -> bool:
+        return self.engine.busy and not self._frozen
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         cause, watchdog = None, self._watchdog
@@ -130,8 +194,8 @@ class AsyncEngine:
             while self._read_inbox():
                 if watchdog:
                     watchdog.step_begins()
-                emitted = self.engine.step()
-                if watchdog and not self.engine.busy:
+                emitted = [] if self._frozen else self.engine.step()
+                if watchdog and not self._has_work:
                     watchdog.rest()
                 loop.call_soon_threadsafe(self._deliver, emitted, self.engine.stats())
         except BaseException as error:
@@ -149,7 +213,7 @@ class AsyncEngine:
 
     def _read_inbox(self) -> bool:
         """Makes the pending calls, and waits for one if the engine is idle. Returns False when the thread must end."""
-        waits = not self.engine.busy
+        waits = not self._has_work
         while waits or not self._inbox.empty():
             if (message := self._inbox.get()) is None:
                 return False

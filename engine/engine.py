@@ -82,7 +82,7 @@ class Engine:
         # Where torch only moves a few rows, its own threads would fight the kernels'.
         torch.set_num_threads(1 if model.kernels_only else threads)
 
-        self.vocab_size, self.shares_prefixes = model.vocab_size, model.paged
+        self.dtype, self.vocab_size, self.shares_prefixes = dtype, model.vocab_size, model.paged
         self._formats = backend, model, dtype, config.weight_quantization
         balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
         speed = _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED

@@ -44,6 +44,7 @@ class Generation:
         # By index: their count, and the first's and last's time.
         self._tokens: dict[int, tuple[int, float, float]] = {}
         self._longest = 0
+        self.interrupted = False  # A pause failed it, through no fault of its own.
         # Called with each event as it arrives, read or not.
         self.on_event: Callable[[TokenEvent], None] = lambda event: None
 

@@ -36,6 +36,7 @@ class LiveWeights:
     def __init__(self, config: EngineConfig, served: Checkpoint, tuned: Refiller[Any, Any] | None) -> None:
         self._config, self._served, self._tuned = config, served, tuned
         self._numbers = count(1)
+        self.takes_weights = tuned is not None
         self.adapters: AdapterSlots[Any, Any] | None = None
         if tuned is not None and config.enable_lora:
             # Twice as many, since open requests keep adapters that have been unloaded or replaced.

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
 from trueodds.engine import InvalidRequest, LogprobsMode
@@ -31,6 +32,7 @@ class Limits:
     max_stop_length: int = 1024  # Also bounds a bad word.
     max_bad_words: int = 4096
     max_logprob_entries: int = 4_000_000
+    max_sampling_mask_ids: int = 16_000_000
     max_continuations: int = 131_072
     max_grammar_bytes: int = 2**20
     max_grammar_seconds: float = 5.0
@@ -61,4 +63,8 @@ class ServerConfig:
     ignore_foreign_fields: bool = False
     trust_special_tokens: bool = False
     step_timeout: float = 120.0
+    lora_modules: tuple[tuple[str, str], ...] = ()  # Names, each with its path.
+    weights_dir: Path | None = None  # Without one, nothing that is served can change.
+    return_sampling_mask: bool = False
+    replicas: int = 1
     limits: Limits = field(default_factory=Limits)

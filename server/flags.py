@@ -51,6 +51,7 @@ def _bytes(default: int | None = None) -> dict[str, Any]:
 _model = _panel("Model")
 _engine = _panel("Engine")
 _sampling = _panel("Sampling")
+_training = _panel("Adapters and training")
 _network = _panel("Network and access")
 _operation = _panel("Operation")
 _limit = _panel("Limits")
@@ -154,6 +155,29 @@ class ServeFlags:
         ),
     ] = False
 
+    enable_lora: Annotated[bool, _training("Keep room for LoRA adapters.", "--enable-lora")] = False
+    lora_modules: Annotated[
+        list[str] | None,
+        _training("Serve a PEFT folder or hub name as NAME. Implies --enable-lora. Repeatable.", metavar="NAME=PATH"),
+    ] = None
+    max_loras: Annotated[int, _training("Adapters that are loaded at once.", **_COUNT)] = EngineConfig.max_loras
+    max_lora_rank: Annotated[int, _training("An adapter's highest rank.", **_COUNT)] = EngineConfig.max_lora_rank
+    weights_dir: Annotated[
+        Path | None,
+        _training(
+            "Add the routes that pause, and that load adapters and weights from inside it.",
+            exists=True,
+            file_okay=False,
+            metavar="DIR",
+        ),
+    ] = None
+    admin_key: Annotated[
+        list[str] | None, _training("A bearer token that those routes need. Repeatable.", metavar="KEY")
+    ] = field(default=None, repr=False)
+    return_sampling_mask: Annotated[
+        bool, _training("Give sampling masks unasked, and a /version that TRL accepts.", "--return-sampling-mask")
+    ] = False
+
     host: Annotated[str, _network("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
     port: Annotated[int, _network("The port to listen on; 0 takes a free one.", min=0, max=65535, metavar="N")] = 8000
     api_key: Annotated[
@@ -196,6 +220,9 @@ class ServeFlags:
     max_logprob_entries: Annotated[int, _limit("Choices × scored tokens × (alternatives + 1).", **_COUNT)] = (
         Limits.max_logprob_entries
     )
+    max_sampling_mask_ids: Annotated[int, _limit("Ids in all of a request's sampling masks.", **_COUNT)] = (
+        Limits.max_sampling_mask_ids
+    )
     max_continuations: Annotated[int, _limit("Continuations in a scoring or decisions request.", **_COUNT)] = (
         Limits.max_continuations
     )
@@ -221,8 +248,14 @@ class ServeFlags:
     max_requests_per_key: Annotated[int | None, _limit("One API key's open requests. Default: any.", **_COUNT)] = None
 
     def __post_init__(self) -> None:
-        if not all(re.fullmatch(r"\S+", key) for key in self.api_key or ()):
-            raise StartupError("An --api-key must not be empty or hold spaces.")
+        for flag, keys in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
+            if not all(re.fullmatch(r"\S+", key) for key in keys or ()):
+                raise StartupError(f"An {flag} must not be empty or hold spaces.")
+        if self.admin_key and self.weights_dir is None:
+            raise StartupError("--admin-key guards only the routes that --weights-dir adds. --api-key guards the rest.")
+        for module in self.lora_modules or ():
+            if not re.fullmatch(r"[^=]+=.+", module):
+                raise StartupError(f"--lora-modules takes NAME=PATH, not {module!r}.")
         if self.ssl_certfile is None and (self.ssl_keyfile or self.ssl_ca_certs):
             raise StartupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         for origin in self.origins:
@@ -242,13 +275,16 @@ class ServeFlags:
         return [origin.lower().removesuffix("/") for origin in named]
 
     def engine_config(self) -> EngineConfig:
-        return self._fill(EngineConfig, speculation=not self.no_speculation)
+        return self._fill(
+            EngineConfig, speculation=not self.no_speculation, enable_lora=self.enable_lora or bool(self.lora_modules)
+        )
 
     def server_config(self) -> ServerConfig:
         return self._fill(
             ServerConfig,
             served_model_name=self.model_name,
             chat_template=self._chat_template_source(),
+            lora_modules=tuple(module.partition("=")[::2] for module in self.lora_modules or ()),
             limits=self.limits(),
         )
 
@@ -292,6 +328,11 @@ class ClusterFlags(ServeFlags):
         super().__post_init__()
         if self.max_replicas is not None and self.max_replicas < self.replicas:
             raise StartupError(f"--max-replicas must be at least --replicas ({self.replicas}).")
+        if self.weights_dir:
+            raise StartupError(
+                "A cluster takes no --weights-dir, since an update would reach only one replica. "
+                "Use trueodds serve, or fixed adapters with --lora-modules."
+            )
         if self.ssl_ca_certs:
             raise StartupError("Ray Serve cannot require client certificates; use a proxy in place of --ssl-ca-certs.")
 

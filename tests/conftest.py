@@ -37,6 +37,7 @@ def load(long_model):
 def pytest_collection_modifyitems(config, items):
     """A file runs on one worker, and so do all the files that use one server: each then starts only once."""
     if config.pluginmanager.hasplugin("xdist"):
-        shared = {item.path: name for name in ("keyed", "server") for item in items if name in item.fixturenames}
+        groups = {"keyed": "keyed", "trained": "keyed", "server": "server"}  # Some tests compare the first two.
+        shared = {item.path: name for fixture, name in groups.items() for item in items if fixture in item.fixturenames}
         for item in items:
             item.add_marker(pytest.mark.xdist_group(shared.get(item.path, str(item.path.relative_to(config.rootpath)))))

@@ -88,6 +88,15 @@ def find_tokenizer(name: str, *, with_code: bool) -> Path:
     return folder
 
 
+def find_adapter(name: str, files: tuple[str, ...]) -> Path:
+    """A folder. As for a model, a cached one is used with no call to the hub."""
+    if folder := _local(name):
+        return folder
+    with explained(f"Cannot get the adapter {name!r}"):
+        folder = _cached(name, None)
+        return folder if folder and all((folder / it).is_file() for it in files) else _download(name, None, list(files))
+
+
 def _local(name: str) -> Path | None:
     """None for what can only be a hub name."""
     path = Path(name).expanduser()

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported, explained
+from trueodds.engine.checkpoint.hub import find_adapter
 from trueodds.engine.checkpoint.live_files import LiveFiles
 from trueodds.engine.checkpoint.settings import read_object
 from trueodds.engine.checkpoint.weights import FLOATS, inner_name, is_for_text
@@ -42,12 +43,15 @@ class Lora(NamedTuple):
 
 
 def read_lora(path: str | Path, within: Path | None, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> Lora:
-    """`shapes` has the outputs and inputs of each module that can be changed. Raises StartupError."""
+    """Unless it must lie `within` a folder, `path` may be a hub name. Raises StartupError.
+
+    `shapes` has the outputs and inputs of each module that can be changed.
+    """
     from xxhash import xxh3_128  # As in `files_digest`.
 
     files, changes, digest = LiveFiles(within), {}, xxh3_128()
     with explained(f"Cannot use the adapter {path}"):
-        folder = files.folder(path)
+        folder = files.folder(path if within else find_adapter(str(path), LORA_FILES))
         files.admit(paths := [folder / name for name in LORA_FILES])
         if missing := [file.name for file in paths if not file.is_file()]:
             raise Unsupported(f"it has no {missing[0]}. Save it with PEFT's save_pretrained, as safetensors")

@@ -43,13 +43,11 @@ class _ChatView(Envelope):
         return {"choices": [self._choice(piece, "delta", self._readers[piece.index].delta(piece) or {"content": ""})]}
 
     def _choice(self, piece: Piece, key: str, message: Json) -> Json:
-        finish_reason = self._readers[piece.index].finish_reason(piece)
-        choice: Json = {"index": piece.index, key: message, "logprobs": None, "finish_reason": finish_reason}
+        choice: Json = {"index": piece.index, key: message, "logprobs": None, **self.about_choice(piece)}
+        choice["finish_reason"] = self._readers[piece.index].finish_reason(piece)
         if (view := self.logprobs) is not None:
             tokens = piece.tokens if self._with_ids else [token for token in piece.tokens if not token.closing]
             choice["logprobs"] = {"content": view.chat(tokens), "refusal": None}
-        if piece.finish_reason is not None:
-            choice["stop_reason"] = piece.stop_reason
         if self._with_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
         return choice

@@ -46,10 +46,8 @@ class _CompletionView(Envelope):
             "index": piece.index,
             "text": prompt.echoed + piece.text if piece.first else piece.text,
             "logprobs": view and self._logprobs(view, prompt, piece),
-            "finish_reason": piece.finish_reason,
+            **self.about_choice(piece),
         }
-        if piece.finish_reason is not None:
-            choice["stop_reason"] = piece.stop_reason
         if self.fields.return_token_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
             if piece.first:

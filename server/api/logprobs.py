@@ -36,7 +36,7 @@ async def logprobs(body: LogprobsRequest, caller: Caller, pipeline: Pipeline) ->
     data = sliced(range(count), entries, max(map(len, odds)) * (alternatives + 1))
     return {
         "object": "list",
-        **pipeline.origin,
+        **scorer.origin,
         "data": data,
         "usage": usage_json(scorer.usage),
     }

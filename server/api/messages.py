@@ -14,6 +14,7 @@ from trueodds.server.api.shared.reply import Reply, Stream
 from trueodds.server.encoding import Json
 from trueodds.server.errors import stream_error
 from trueodds.server.pipeline.caller import Caller
+from trueodds.server.pipeline.origin import Versions
 from trueodds.server.pipeline.pipeline import Pipeline, Run
 from trueodds.server.pipeline.records import Piece
 from trueodds.server.structured.parser import Part
@@ -27,7 +28,7 @@ async def create_message(body: MessagesRequest, caller: Caller, pipeline: Pipeli
         job = await offload(caller.size, lambda: chat_job(body.for_chat(), pipeline))
         # A block's `input` is an object, so it could not hold arguments that are not JSON.
         run = await pipeline.start(replace(job, demand=replace(job.demand, well_formed=True)), caller)
-    message = _Message(body, run, pipeline)
+    message = _Message(body, run)
     return Stream(message.events(), run.choices.close, named=True) if body.stream else await message.whole()
 
 
@@ -39,10 +40,11 @@ async def count_message_tokens(body: CountTokensRequest, caller: Caller, pipelin
 class _Message:
     """One message while it is written. Read it once, through `whole` or `events`."""
 
-    def __init__(self, body: MessagesRequest, run: Run, pipeline: Pipeline) -> None:
+    def __init__(self, body: MessagesRequest, run: Run) -> None:
         self._choices, self._reader, self._max_tokens = run.choices, MessageReader(run.shape), body.max_tokens
         self._hides_thoughts = body.thinking is not None and body.thinking.display == "omitted"
-        self._head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant", **pipeline.origin}
+        self._head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant"}
+        self._origin, self._versions = run.origin, Versions()
         self._blocks: list[Json] = []  # Those that are done.
         self._block: Json | None = None
         self._texts: list[str] = []
@@ -51,7 +53,8 @@ class _Message:
         (piece,) = await self._choices.whole()
         for _ in self._add(piece):
             continue
-        return self._head | {"content": self._blocks, **self._ending(piece), "usage": self._usage()}
+        head = self._head | self._origin.of_sole_choice(self._versions)
+        return head | {"content": self._blocks, **self._ending(piece), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Iterable[Json]]:
         try:
@@ -64,13 +67,15 @@ class _Message:
         if piece.first:  # Only now is it known how much of the prompt was cached.
             usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
             begun: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield {"type": "message_start", "message": self._head | begun}
+            yield {"type": "message_start", "message": self._head | self._origin.of_reply([piece.versions]) | begun}
         yield from self._add(piece)
         if piece.finish_reason is not None:
-            yield {"type": "message_delta", "delta": self._ending(piece), "usage": self._usage()}
+            origin = self._origin.of_sole_choice(self._versions) if self._origin.live else {}
+            yield {"type": "message_delta", "delta": self._ending(piece), "usage": self._usage(), **origin}
             yield {"type": "message_stop"}
 
     def _add(self, piece: Piece) -> Iterator[Json]:
+        self._versions.update(piece.versions)
         for part in self._reader.parts(piece):
             if self._block is None or part.kind == "call" or self._block["type"] != _BLOCK_TYPES[part.kind]:
                 yield from self._close()

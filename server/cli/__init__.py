@@ -21,8 +21,9 @@ logger = logging.getLogger(__name__)
 
 def check_environment(environment: Mapping[str, str]) -> None:
     """A misspelt or empty variable would otherwise pass for an absent one, and could leave the server open."""
-    if not environment.get("TRUEODDS_API_KEY", "unset").strip():
-        raise StartupError("TRUEODDS_API_KEY is empty. Give it a key, or unset it to serve without one.")
+    for name in ("TRUEODDS_API_KEY", "TRUEODDS_ADMIN_KEY"):
+        if not environment.get(name, "unset").strip():
+            raise StartupError(f"{name} is empty. Give it a key, or unset it to serve without one.")
     known = [f"TRUEODDS_{flag.name.upper()}" for flag in fields(ClusterFlags)]
     for name in environment:
         if name.startswith("TRUEODDS_") and name not in known:

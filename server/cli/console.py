@@ -23,6 +23,12 @@ def on_stop_signal(react: Callable[[], object]) -> None:
 def warn_if_exposed(flags: ServeFlags) -> None:
     if not (is_loopback(flags.host) or flags.api_key or flags.ssl_ca_certs):
         logger.warning("Listening on %s without --api-key: anyone who can reach the port can use it.", flags.host)
+    if flags.weights_dir and not (is_loopback(flags.host) or flags.admin_key):
+        logger.warning(
+            "LISTENING ON %s WITH --weights-dir AND NO --admin-key: any client can pause this server, "
+            "and change the weights that everyone is served.",
+            flags.host,
+        )
 
 
 def announce(flags: ServeFlags, port: int, *, chat: bool) -> None:

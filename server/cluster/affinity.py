@@ -28,7 +28,7 @@ def affinity_key(body: bytes, tenant: str) -> str | None:
         return None
     if not isinstance(request, dict):
         return None
-    source = request.get("messages") or request.get("prompt") or request.get("input")
+    source = request.get("messages") or request.get("prompt") or request.get("input") or request.get("token_ids")
     if not source:
         return None
     named = json.dumps([tenant, request.get("cache_salt"), _opening(source)])

@@ -4,6 +4,8 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
+from trueodds.server.http.about import add_about
+from trueodds.server.http.admin import add_admin
 from trueodds.server.http.errors import install_error_handlers
 from trueodds.server.http.routes import add_dialects, add_lookups, add_stored_responses
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -26,4 +28,6 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     add_dialects(app, pipeline)
     add_stored_responses(app, pipeline)
     add_lookups(app, pipeline)
+    add_about(app, pipeline)
+    add_admin(app, pipeline)
     return app

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, get_type_hints
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 
 from trueodds.engine.offload import offload
@@ -15,13 +15,22 @@ from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.transport import EventStream, JsonReply, while_connected
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.wire import replies
 from trueodds.server.wire.parsing import parse
 from trueodds.server.wire.reading import RELAXED_HEADER, Reading, naming_header
 
 Dialect = Callable[[Any, Caller, Pipeline], Awaitable[Reply]]  # Its first parameter is `body`, a wire model.
 
 
-def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentation: Any) -> APIRoute:
+def add_dialect(
+    app: FastAPI,
+    pipeline: Pipeline,
+    path: str,
+    dialect: Dialect,
+    tag: str,
+    summary: str,
+    shape: type[replies.Reply] | None = None,
+) -> None:
     model = get_type_hints(dialect)["body"]
 
     async def handle(request: Request) -> Response:
@@ -30,7 +39,7 @@ def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentati
 
         async def answer() -> Reply:
             body = await offload(caller.size, parse, model, sent, reading)
-            pipeline.check_model(body.model)
+            caller.model, caller.adapter, _ = pipeline.catalog.find(getattr(body, "model", None))
             caller.priority, caller.streamed = getattr(body, "priority", 0), getattr(body, "stream", False)
             return await dialect(body, caller, pipeline)
 
@@ -39,6 +48,8 @@ def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentati
             response: Response = EventStream(reply) if isinstance(reply, Stream) else JsonReply(reply)
         except REFUSALS as refusal:
             response = error_response(_in_the_client_s_words(as_api_error(refusal), reading), request.scope)
+        finally:
+            caller.adapter = None  # An idle connection keeps its last request, and would keep the adapter loaded.
         response.headers.update(reading.headers() | naming_header(RELAXED_HEADER, caller.relaxed, 128, "#/~$:"))
         return response
 
@@ -48,7 +59,9 @@ def dialect_route(path: str, dialect: Dialect, pipeline: Pipeline, **documentati
 
     def documented(body: model) -> Any: ...  # type: ignore[valid-type]
 
-    return Route(path, documented, methods=["POST"], name=dialect.__name__, response_model=None, **documentation)
+    responses = (replies.documented(shape) if shape else {}) | app.router.responses
+    about: dict[str, Any] = {"name": dialect.__name__, "tags": [tag], "summary": summary, "responses": responses}
+    app.router.routes.append(Route(path, documented, methods=["POST"], response_model=None, **about))
 
 
 def _in_the_client_s_words(error: ApiError, reading: Reading) -> ApiError:

@@ -40,3 +40,12 @@ def install_error_handlers(app: FastAPI) -> None:
 
     for kind in (*REFUSALS, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
+
+
+def add_refusal(app: FastAPI, path: str, message: str, status: int = 400) -> None:
+    """For a route that other servers have."""
+
+    async def refusal() -> None:
+        raise ApiError(status, message, code="unsupported_route")
+
+    app.add_api_route(path, refusal, methods=["GET", "POST", "DELETE"], include_in_schema=False)

@@ -12,7 +12,6 @@ from fastapi import FastAPI
 
 from trueodds.engine import StartupError
 from trueodds.engine.host import resident_memory
-from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.server.config import as_flags
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http import playground
@@ -41,6 +40,7 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
             if not flags.trust_remote_code:
                 defer_transformers()
             from trueodds.engine import Engine
+            from trueodds.server.http.about import cache_config
             from trueodds.server.http.app import create_app
             from trueodds.server.pipeline.pipeline import Pipeline
 
@@ -51,14 +51,22 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     pipeline = Pipeline(engine, config, registry, metrics)
     app = create_app(pipeline)
     app.include_router(metrics.router(pipeline.engine.stats))
-    metrics.describe_memory(_cache_config(pipeline), pipeline.budget)
+    metrics.describe_memory(cache_config(pipeline), pipeline.budget)
     if not flags.no_playground:
         app.include_router(playground.router)
-    if flags.api_key:
+    if flags.api_key or flags.admin_key:
         _document_key(app)
 
     plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
     plan += _memory_lines(pipeline)
+    if flags.weights_dir:
+        kinds = ["weights"] * engine.live.takes_weights + ["adapters"] * engine.config.enable_lora
+        plan.append(
+            (
+                "Updates",
+                f"{' and '.join(kinds)} from {flags.weights_dir.resolve()}" if kinds else "none on this model path",
+            )
+        )
     if pipeline.prompts.template is not None:
         plan.append(("Chat", pipeline.conventions.summary))
     if not pipeline.conventions.writes_messages:
@@ -81,18 +89,6 @@ def _memory_lines(pipeline: "Pipeline") -> list[tuple[str, str]]:
     requests, stored = pipeline.budget.capacity, pipeline.responses.capacity
     total = resident_memory() + pipeline.plan.host_bytes + requests + stored
     return [("Memory", f"up to {size_text(total)} on the host, with {size_text(requests)} for open requests")]
-
-
-def _cache_config(pipeline: "Pipeline") -> dict[str, object]:
-    """Under the names of vLLM's settings."""
-    engine = pipeline.engine.engine
-    return {
-        "block_size": BLOCK_SIZE,
-        "num_gpu_blocks": engine.stats().blocks_total,  # vLLM's name on any device.
-        "cache_dtype": engine.config.kv_cache_dtype,
-        "enable_prefix_caching": engine.shares_prefixes,
-        "gpu_memory_utilization": engine.config.gpu_memory_utilization,
-    }
 
 
 @contextmanager

@@ -1,10 +1,8 @@
-"""/metrics and /version. What vLLM also measures has vLLM's name, so that its dashboards and gateways work."""
+"""/metrics. What vLLM also measures has vLLM's name, so that its dashboards and gateways work."""
 
-import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib.metadata import version
 
 from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
@@ -113,17 +111,10 @@ class Metrics:
     def router(self, read_stats: Callable[[], EngineStats]) -> APIRouter:
         self._registry.register(_EngineCollector(self._model_name, read_stats))
         router = APIRouter(tags=["Operation"])
-        versions = {"version": version("trueodds"), "python": platform.python_version()}
-        # These decide the bits of a reply, beside the model and the processor.
-        versions |= {package: version(package) for package in ("torch", "numba", "transformers")}
 
         @router.get("/metrics", summary="Prometheus metrics", response_class=Response)
         async def metrics() -> Response:
             return exposition(self)
-
-        @router.get("/version", summary="The versions of trueodds and of what it computes with")
-        async def show_version() -> dict[str, str]:
-            return versions
 
         return router
 

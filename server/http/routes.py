@@ -1,6 +1,6 @@
 """The API's routes: a line for each dialect, and the lookups that need no model."""
 
-import time
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query, Request, Response
@@ -10,30 +10,29 @@ from trueodds.engine.offload import offload
 from trueodds.server.api.chat import chat_completions
 from trueodds.server.api.completions import completions
 from trueodds.server.api.decisions.dialect import decisions
+from trueodds.server.api.generate import generate
 from trueodds.server.api.logprobs import logprobs
 from trueodds.server.api.messages import count_message_tokens, create_message
 from trueodds.server.api.responses.dialect import count_input_tokens, create_response
 from trueodds.server.api.responses.listing import input_items
 from trueodds.server.api.tokenize import detokenize, tokenize
 from trueodds.server.encoding import Json
-from trueodds.server.http.dialect_route import Dialect, dialect_route
+from trueodds.server.http.dialect_route import add_dialect
+from trueodds.server.http.errors import add_refusal
 from trueodds.server.http.guards.body import hold_of
 from trueodds.server.http.guards.keys import tenant_of
 from trueodds.server.http.transport import JsonReply
 from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE
+from trueodds.server.pipeline.catalog import Entry
 from trueodds.server.pipeline.pipeline import Pipeline
-from trueodds.server.wire.replies import ChatReply, CompletionReply, Reply, documented
+from trueodds.server.wire.replies import ChatReply, CompletionReply
 
 
 def add_dialects(app: FastAPI, pipeline: Pipeline) -> None:
-    def post(path: str, dialect: Dialect, tag: str, summary: str, reply: type[Reply] | None = None) -> None:
-        responses = (documented(reply) if reply else {}) | app.router.responses
-        app.router.routes.append(
-            dialect_route(path, dialect, pipeline, tags=[tag], summary=summary, responses=responses)
-        )
-
+    post = partial(add_dialect, app, pipeline)
     post("/v1/chat/completions", chat_completions, "Generation", "Reply to a conversation", ChatReply)
     post("/v1/completions", completions, "Generation", "Continue, or score, a text", CompletionReply)
+    post("/inference/v1/generate", generate, "Training", "Continue token ids, with sampling masks")
     post("/v1/responses", create_response, "Responses", "Reply to a conversation, as output items")
     post("/v1/responses/input_tokens", count_input_tokens, "Responses", "Count the tokens of a request's prompt")
     post("/v1/messages", create_message, "Anthropic", "Reply to a conversation, as content blocks")
@@ -75,12 +74,7 @@ def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
         pipeline.responses.delete(tenant_of(request.scope), response_id)
         return JsonReply({"id": response_id, "object": "response", "deleted": True})
 
-    def refuse(path: str, message: str) -> None:
-        async def refusal() -> None:
-            raise InvalidRequest(message, code="unsupported_route")
-
-        app.add_api_route(path, refusal, methods=["GET", "POST", "DELETE"], include_in_schema=False)
-
+    refuse = partial(add_refusal, app)
     refuse("/v1/responses/compact", "compact is not supported: ask the model for a summary, and send that as input.")
     refuse("/v1/responses/{response_id}/cancel", "cancel is for background responses; close the connection instead.")
     for path in ("/v1/conversations", "/v1/conversations/{rest:path}"):
@@ -88,8 +82,12 @@ def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
 
 
 def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
-    card = {"id": pipeline.config.served_model_name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "trueodds", "max_model_len": pipeline.plan.max_model_len}
+    catalog = pipeline.catalog
+
+    def card(entry: Entry) -> Json:
+        about = {"id": entry.name, "object": "model", "created": entry.created, "owned_by": "trueodds"}
+        parent = {"parent": catalog.base.name} if entry.adapter else {}
+        return about | parent | {"max_model_len": pipeline.plan.max_model_len}
 
     @app.get("/tokenizer_info", tags=["Tokenizer"], summary="The tokenizer's special tokens and chat template")
     async def tokenizer_info() -> Json:
@@ -104,14 +102,13 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
             raise EngineStopped
         return {"status": "ok"}
 
-    @app.get("/v1/models", tags=["About"], summary="List the served model")
+    @app.get("/v1/models", tags=["About"], summary="List the served model, then its adapters")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card(entry) for entry in (catalog.base, *catalog.adapters.values())]}
 
-    @app.get("/v1/models/{name:path}", tags=["About"], summary="Describe the served model")
+    @app.get("/v1/models/{name:path}", tags=["About"], summary="Describe the served model, or an adapter")
     async def retrieve_model(name: str) -> Json:
-        pipeline.check_model(name)
-        return card
+        return card(catalog.find(name))
 
     @app.get("/v1/logits_processors", tags=["About"], summary="List the logits processors that a request may name")
     async def list_logits_processors() -> Json:

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from trueodds.engine import SamplingParams
+from trueodds.engine import Adapter, SamplingParams
 from trueodds.engine.request import Request
 from trueodds.server.pipeline.budget import Hold
 
@@ -21,6 +21,8 @@ class Caller:
     tenant: str = ""  # Who the API key belongs to. Tenants share no cache and no stored response.
     size: int = 0  # Of the request in bytes, for `offload`.
     hold: Hold = field(default_factory=Hold)
+    model: str = ""  # The served name, or an adapter's.
+    adapter: Adapter | None = None
     priority: int = 0
     streamed: bool = False
     usage: Usage | None = None  # So far, for the log.
@@ -31,4 +33,4 @@ class Caller:
         return hashlib.sha256(f"{self.tenant}:{cache_salt}".encode()).hexdigest()
 
     def request(self, tokens: list[int], params: SamplingParams, salt: str) -> Request:
-        return Request(tokens, params, salt, self.tenant, self.priority, self.streamed)
+        return Request(tokens, params, salt, self.tenant, self.priority, self.streamed, self.adapter)

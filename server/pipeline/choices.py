@@ -9,10 +9,10 @@ from statistics import fmean
 from trueodds.engine import AsyncEngine, LogprobsMode, TokenEvent
 from trueodds.engine.generation import Generation
 from trueodds.engine.request import Request
-from trueodds.server.config import as_flags
+from trueodds.server.config import Limits, as_flags
 from trueodds.server.errors import ApiError
 from trueodds.server.pipeline.caller import Usage
-from trueodds.server.pipeline.footprint import Footprint
+from trueodds.server.pipeline.footprint import Footprint, mask_ids
 from trueodds.server.pipeline.records import Piece, TextRules, Transcript
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -32,6 +32,7 @@ class Choices:
         vocabulary: Vocabulary,
         rules: TextRules,
         footprint: Footprint,
+        limits: Limits,
     ) -> None:
         """The `requests` all have the same `n`."""
         # Kept up to date. A prompt counts once, however many choices it has. Choices that `whole` drops count too.
@@ -40,6 +41,7 @@ class Choices:
         self._transcripts = [Transcript(vocabulary, rules) for _ in range(len(requests) * self._params.n)]
         self.output_is_kept = False  # Whether its reader holds what it has read until the end.
         self._footprint, generation.on_event = footprint, self._count
+        self._limits, self._mask_ids = limits, 0
         self._refusal: Callable[[], ApiError] | None = None
 
     async def __aiter__(self) -> AsyncIterator[list[Piece]]:
@@ -56,6 +58,8 @@ class Choices:
                         raise self._refusal()
                     # The request's own fault is no 5xx, which routers would retry.
                     status, code = (400, "generation_failed") if self._engine.alive else (503, "engine_stopped")
+                    if self._generation.interrupted:
+                        status, code = 503, "aborted"
                     raise ApiError(status, as_flags(failed.error or "Generation failed."), code=code)
             if not self.output_is_kept:
                 self._footprint.sent(events)
@@ -101,6 +105,9 @@ class Choices:
             if event.finish_reason == "error":
                 return pieces, event
             self.usage.completion_tokens += event.token_id is not None
+            if ids := mask_ids(event):
+                self._mask_ids += ids
+                self._limits.check("max_sampling_mask_ids", self._mask_ids, "The sampling masks' size so far", None)
             thought, piece = transcript.reasoning_tokens, transcript.add(event)
             self.usage.reasoning_tokens += transcript.reasoning_tokens - thought
             if piece is not None:

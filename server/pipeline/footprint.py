@@ -28,13 +28,13 @@ class Footprint:
 
     def add(self, event: TokenEvent) -> None:
         """Raises ApiError."""
-        self._unsent += self._per_token * (event.token_id is not None)
+        self._unsent += self._bytes(event)
         if self._unsent > self._paid:
-            self._hold.take(more := max(_AT_ONCE, self._per_token))
+            self._hold.take(more := max(_AT_ONCE, self._unsent - self._paid))
             self._paid += more
 
     def sent(self, events: list[TokenEvent]) -> None:
-        self._unsent -= self._per_token * sum(event.token_id is not None for event in events)
+        self._unsent -= sum(map(self._bytes, events))
 
     def end(self) -> None:
         """The choices have ended, though their output may live on. Idempotent."""
@@ -44,6 +44,13 @@ class Footprint:
     def cancel(self) -> None:
         """They were never started."""
         self._hold.give_back(self._state + self._paid + self._scores)
+
+    def _bytes(self, event: TokenEvent) -> int:
+        return self._per_token * (event.token_id is not None) + 4 * mask_ids(event)
+
+
+def mask_ids(event: TokenEvent) -> int:
+    return 0 if event.logprobs is None or event.logprobs.sampling_mask is None else len(event.logprobs.sampling_mask)
 
 
 def _alternatives(params: SamplingParams) -> int | None:

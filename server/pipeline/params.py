@@ -52,6 +52,8 @@ class ParamsBuilder:
         wanted = (logprobs if job.echo else None, job.prompt_logprobs)
         scored = max((count for count in wanted if count is not None), default=None)
         values["max_tokens"] = self._max_tokens(job, prompts, values["max_tokens"], scored)
+        if values.get("sampling_mask"):  # It comes with a token's logprobs.
+            logprobs = logprobs or 0
         if job.drawn > job.n:  # The ranking needs logprobs. Where the mode reports logits, the detail has them.
             logprobs = logprobs or 0
             if values["logprobs_mode"] in LOGITS_MODES:

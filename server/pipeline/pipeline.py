@@ -14,13 +14,14 @@ from trueodds.engine.host import free_memory
 from trueodds.engine.offload import give_way, offload
 from trueodds.engine.request import Request
 from trueodds.server.config import ServerConfig, as_flags
-from trueodds.server.errors import ApiError
 from trueodds.server.pipeline.budget import DEFAULT_CAPACITY, Budget, Hold
 from trueodds.server.pipeline.caller import Caller
+from trueodds.server.pipeline.catalog import Catalog
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.defaults import model_defaults
 from trueodds.server.pipeline.footprint import Footprint
 from trueodds.server.pipeline.job import Job
+from trueodds.server.pipeline.origin import Origin
 from trueodds.server.pipeline.params import ParamsBuilder, check_counts, text_rules
 from trueodds.server.pipeline.processors import ProcessorRegistry
 from trueodds.server.pipeline.records import TextRules
@@ -52,6 +53,7 @@ class Run(NamedTuple):
     prompts: list[Tokenized]
     shape: ReplyShape
     choices: Choices
+    origin: Origin
 
 
 class Pipeline:
@@ -67,8 +69,8 @@ class Pipeline:
         self.vocabulary = Vocabulary(self.prompts.backend, engine.vocab_size)
         self.defaults = model_defaults(checkpoint.generation_config) if config.generation_config == "auto" else {}
         self.responses = ResponseStore(limits.max_stored_response_bytes)
-        # What every reply says of where it came from.
-        self.origin = {"model": config.served_model_name, "system_fingerprint": _fingerprint(engine, config, registry)}
+        self.catalog = Catalog(self.engine, config)
+        self._fingerprint = _fingerprint(engine, config, registry)
         self._renderer = Renderer(self.prompts)
         self.conventions = self._renderer.conventions
         self._shaper = Shaper(self.conventions, self.prompts, self.vocabulary, checkpoint.eos_token_ids, limits)
@@ -97,7 +99,7 @@ class Pipeline:
         salt, rules = caller.salt(job.cache_salt), text_rules(job, params, self.vocabulary, shaped.shape)
         choices = await self.submit([caller.request(tokens, params, salt) for tokens in ids], rules, caller.hold)
         caller.usage, caller.relaxed = choices.usage, shaped.relaxed
-        return Run(job, prompts, shaped.shape, choices)
+        return Run(job, prompts, shaped.shape, choices, self.origin(caller))
 
     async def submit(self, requests: list[Request], rules: TextRules, hold: Hold) -> Choices:
         """The one way into the engine."""
@@ -110,7 +112,7 @@ class Pipeline:
         except InvalidRequest as refusal:
             raise InvalidRequest(as_flags(str(refusal)), refusal.param, refusal.code) from None
         hold.begun = True
-        return Choices(self.engine, generation, requests, self.vocabulary, rules, footprint)
+        return Choices(self.engine, generation, requests, self.vocabulary, rules, footprint, self.config.limits)
 
     def token_ids(self, prompt: Prompt, *, must_fit: bool = True, closed: bool = False) -> list[int]:
         """`closed` is for a prompt that nothing follows. Call it through `offload`."""
@@ -121,12 +123,9 @@ class Pipeline:
                 return self._renderer.token_ids(prompt, must_fit=must_fit, closed=closed)
         return self.prompts.fitting(prompt, "prompt") if must_fit else prompt
 
-    def check_model(self, name: str | None) -> None:
-        served = self.config.served_model_name
-        names = dict.fromkeys([served, served.rstrip("/").rpartition("/")[2]])
-        if name is not None and name not in names:
-            message = f"The model {name[:200]!r} does not exist. This server has {' or '.join(map(repr, names))}."
-            raise ApiError(404, message, "model", "model_not_found")
+    def origin(self, caller: Caller) -> Origin:
+        version, live = self.catalog.version(caller.adapter), self.config.weights_dir is not None
+        return Origin(caller.model or self.catalog.base.name, self._fingerprint, version, live=live)
 
     def within_vocabulary(self, alternatives: int) -> int:
         width = self.engine.engine.vocab_size

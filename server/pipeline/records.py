@@ -1,12 +1,12 @@
 """One choice's token events, turned into text and token records."""
 
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from trueodds.engine import TokenLogprobs
-from trueodds.engine.events import FinishReason, TokenEvent
+from trueodds.engine import TokenLogprobs, WeightVersion
+from trueodds.engine.events import FIRST_WEIGHTS, FinishReason, TokenEvent
 from trueodds.server.structured.parser import ReplyParser
 from trueodds.server.structured.shape import ReplyShape
 from trueodds.server.text.decoder import Decoder, StopStrings
@@ -19,6 +19,7 @@ class TokenRecord:
     logprobs: TokenLogprobs | None
     offset: int  # The character of the choice's text in which the token begins.
     closing: bool = False  # An end-of-sequence or stop token that ended the choice, and is not in its text.
+    weight_version: WeightVersion = FIRST_WEIGHTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,11 @@ class Piece:
     prompt_logprobs: Sequence[TokenLogprobs] | None = None  # On the first piece, from the prompt's second token.
     cached_tokens: int = 0  # Of its prompt.
     reasoning_tokens: int = 0  # Of those generated so far.
+    weight_version: WeightVersion = FIRST_WEIGHTS  # Of its latest event.
+
+    @property
+    def versions(self) -> Counter[WeightVersion]:
+        return Counter(token.weight_version for token in self.tokens) or Counter({self.weight_version: 0})
 
     @classmethod
     def fold(cls, pieces: Sequence["Piece"]) -> "Piece":
@@ -105,7 +111,7 @@ class Transcript:
         first, self._started = not self._started, True
         if not (text or tokens or first or self.finished):
             return None
-        more = event.prompt_logprobs, event.cached_tokens, self.reasoning_tokens
+        more = event.prompt_logprobs, event.cached_tokens, self.reasoning_tokens, event.weight_version
         return Piece(event.index, text, tokens, first, self.generated, finish_reason, stop_reason, *more)
 
     def _pass_thought(self, fresh: str, finish_reason: FinishReason | None) -> bool:
@@ -127,7 +133,7 @@ class Transcript:
         skipped = token_id in self._rules.skipped_ids
         closing = event.finish_reason == "stop" and (skipped or not self._rules.include_stop)
         offset, text = self._decoder.add(b"" if skipped or closing else self._bytes_of[token_id])
-        self._held_tokens.append(TokenRecord(token_id, event.logprobs, offset, closing))
+        self._held_tokens.append(TokenRecord(token_id, event.logprobs, offset, closing, event.weight_version))
         if self._parser is not None:
             self._offsets.append(offset)
         return text

@@ -1,14 +1,17 @@
 """Scores a request's labels, a few at a time. Each is a prompt of its own, and the prefix cache shares the rest."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs
+from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs, WeightVersion
 from trueodds.engine.request import Request
 from trueodds.engine.scheduling.prefix_cache import common_length
+from trueodds.server.encoding import Json
+from trueodds.server.errors import ApiError
 from trueodds.server.pipeline.caller import Caller, Usage
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -19,6 +22,7 @@ Kept = TypeVar("Kept")
 # Every label's prompt repeats its context, so a long context goes out with fewer labels at a time.
 _IDS_AT_ONCE = 2**20
 _RETRY_SECONDS = 0.05
+_TRIES = 3  # Labels are compared with each other, so new weights start them all again.
 
 
 class _Group(NamedTuple):
@@ -39,6 +43,7 @@ class Scorer:
 
     def __init__(self, pipeline: Pipeline, alternatives: int = 0, temperature: float = 1.0) -> None:
         self.usage = Usage()  # What contexts share counts once.
+        self.origin: Json = {}  # What the reply says of where it came from.
         self._pipeline = pipeline
         self._params = SamplingParams(max_tokens=0, prompt_logprobs=alternatives, prompt_temperature=temperature)
         self._first: list[int] = []
@@ -53,14 +58,30 @@ class Scorer:
 
     async def run(self, caller: Caller, salt: str, keep: Callable[[Sequence[TokenLogprobs]], Kept]) -> list[list[Kept]]:
         """For each context, what `keep` makes of the odds of each label's tokens."""
+        for _ in range(_TRIES):
+            if (kept := await self._try(caller, caller.salt(salt), keep)) is not None:
+                caller.usage, in_order = self.usage, iter(kept)
+                return [list(islice(in_order, len(group.labels))) for group in self._groups]
+        message = f"The weights changed {_TRIES} times while the labels were scored. Send fewer, or send them again."
+        raise ApiError(503, message, code="weights_changed", headers={"Retry-After": "1"})
+
+    async def _try(
+        self, caller: Caller, salt: str, keep: Callable[[Sequence[TokenLogprobs]], Kept]
+    ) -> list[Kept] | None:
+        """None unless one version of the weights scored them all."""
         kept: list[Kept] = []
-        for batch in self._batches(caller, caller.salt(salt)):
-            choices = await self._submit([label.request for label in batch], caller, begun=bool(kept))
+        versions: Counter[WeightVersion] = Counter()
+        self.usage.cached_tokens = 0
+        for batch in self._batches(caller, salt):
+            choices = await self._submit([label.request for label in batch], caller)
             for (_, unshared), piece in zip(batch, await choices.whole(), strict=True):
                 self.usage.cached_tokens += len(range(unshared.start, min(unshared.stop, piece.cached_tokens)))
                 kept.append(keep(piece.prompt_logprobs or ()))
-        caller.usage, in_order = self.usage, iter(kept)
-        return [list(islice(in_order, len(group.labels))) for group in self._groups]
+                versions[piece.weight_version] += 1
+            if len(versions) > 1:
+                return None
+        self.origin = self._pipeline.origin(caller).of_reply([versions])
+        return kept
 
     def _labels(self, caller: Caller, salt: str) -> Iterator[_Label]:
         for shared, rest, labels in self._groups:
@@ -85,12 +106,12 @@ class Scorer:
             ids += len(label.request.tokens)
         yield batch
 
-    async def _submit(self, requests: list[Request], caller: Caller, begun: bool) -> Choices:
+    async def _submit(self, requests: list[Request], caller: Caller) -> Choices:
         """A full queue refuses a request at its start. One that has begun waits for room."""
         while True:
             try:
                 return await self._pipeline.submit(requests, TextRules(), caller.hold)
             except Overloaded:
-                if not begun:
+                if not caller.hold.begun:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)

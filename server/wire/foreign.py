@@ -25,7 +25,7 @@ _TEXT_ONLY = "this server reads only text"
 _BEAMS = "there is no beam search; use best_of"
 _LAZY = "a grammar holds from the reply's first token; use tools for calls"
 _REASONING = "a thought always goes to reasoning_content; /v1/completions returns the text as it is"
-_ADAPTERS = "merge the adapter into the model"
+_ADAPTERS = "load the adapter with --lora-modules, and give its name as model"
 _INTERNALS = "a reply holds only text and logprobs"
 
 
@@ -244,7 +244,7 @@ FOREIGN_FIELDS: Mapping[str, Translation] = {
     **_each(_refused("use logprobs, with logprobs_mode", False), "details output_scores output_logits"),
     "decoder_input_details": _refused("use prompt_logprobs", False),
     "logprob_start_len": _refused("use prompt_logprobs", -1),
-    "return_sampling_mask": _refused("use logprobs: -1, where a removed token has -9999", False),
+    "return_sampling_mask": _refused("use /inference/v1/generate", False),
     **_each(_refused(_INTERNALS, False), "output_attentions output_hidden_states return_hidden_states"),
     **_each(_refused(_INTERNALS, False), "return_routed_experts return_meta_info"),
 }

@@ -104,6 +104,11 @@ class AssistantMessage(Reply):
     tool_calls: list[Json] | None = None
 
 
+class VersionRun(Reply):
+    version: int
+    tokens: int
+
+
 class Choice(Reply):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None
@@ -111,6 +116,8 @@ class Choice(Reply):
     """The stop string or stop token id that ended the choice."""
     token_ids: list[int] | None = None
     """With `return_token_ids`."""
+    weight_versions: list[VersionRun] | None = None
+    """With `--weights-dir`: in order, how many of its tokens each version of the weights drew."""
 
 
 class ChatChoice(Choice):
@@ -139,6 +146,8 @@ class Envelope(Reply):
     model: str
     system_fingerprint: str
     """It changes whenever the same request could get other bits."""
+    weight_version: int | None = None
+    """With `--weights-dir`: the latest version of the weights that had a part in it."""
     usage: Usage | None = None
 
 

@@ -86,7 +86,7 @@ class SamplingFields(WireModel):
     foreign, wrappers = FOREIGN_FIELDS, WRAPPERS
 
     model: str | None = None
-    """Absent, the served name, or its last path part."""
+    """Absent, the served name, its last path part, or an adapter's name."""
     cache_salt: str = ""
     """Requests share cached prefixes only if they have the same salt and API key."""
     priority: Priority = 0

@@ -45,8 +45,8 @@ def train(folder):
 
 
 @pytest.fixture
-def trained(tiny_folder, tmp_path):
-    return train(shutil.copytree(tiny_folder, tmp_path / "trained"))
+def newer(tiny_folder, tmp_path):
+    return train(shutil.copytree(tiny_folder, tmp_path / "newer"))
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +66,11 @@ def test_a_family_gets_the_bits_of_a_restart(name, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"quantization": "int4"}, {"arithmetic": "bf16"}, {"dtype": "bfloat16"}], ids=str)
-def test_new_weights_are_narrowed_as_at_a_start_and_keep_the_adapters(options, tiny_folder, trained, tmp_path):
-    engine, fresh = (serve(folder, enable_lora=True, **options) for folder in (tiny_folder, trained))
+def test_new_weights_are_narrowed_as_at_a_start_and_keep_the_adapters(options, tiny_folder, newer, tmp_path):
+    engine, fresh = (serve(folder, enable_lora=True, **options) for folder in (tiny_folder, newer))
     adapter, same = (it.load_adapter(write_adapter(tmp_path / "adapter", tiny_folder)) for it in (engine, fresh))
     run(engine, adapter=adapter)
-    engine.update_weights(trained)
+    engine.update_weights(newer)
     assert_same_runs(run(engine, adapter=adapter), run(fresh, adapter=same))
 
 
@@ -114,8 +114,8 @@ def test_clearing_the_cache_at_any_step_changes_no_bit(engine):
         )
 
 
-def test_shards_without_a_config_and_narrower_floats_are_taken(tiny_folder, trained, tmp_path):
-    model, engine = transformers_model(trained).bfloat16(), serve(tiny_folder)
+def test_shards_without_a_config_and_narrower_floats_are_taken(tiny_folder, newer, tmp_path):
+    model, engine = transformers_model(newer).bfloat16(), serve(tiny_folder)
     model.save_pretrained(folder := tmp_path / "shards", max_shard_size="50KB")
     expected = transformers_model(folder)
     (folder / "config.json").unlink()
@@ -156,18 +156,18 @@ def as_pickle(folder):
         (lambda folder: edit_json(folder / "config.json", rope_parameters={"rope_theta": 50}), "differs in rope"),
     ],
 )
-def test_a_bad_checkpoint_is_refused_before_anything_changes(spoil, cause, engine, trained):
+def test_a_bad_checkpoint_is_refused_before_anything_changes(spoil, cause, engine, newer):
     before = run(engine, PROMPTS[:1])
-    spoil(trained)
+    spoil(newer)
     with pytest.raises(InvalidRequest, match=cause):
-        engine.update_weights(trained)
+        engine.update_weights(newer)
     assert engine.weight_version == WeightVersion()
-    assert_same_runs(run(engine, PROMPTS[:1], cache_salt=str(trained)), before)
+    assert_same_runs(run(engine, PROMPTS[:1], cache_salt=str(newer)), before)
 
 
-def test_a_file_that_changes_after_its_check_is_refused(engine, trained):
-    update = engine.live.check_update(trained, None)
-    train(trained)
+def test_a_file_that_changes_after_its_check_is_refused(engine, newer):
+    update = engine.live.check_update(newer, None)
+    train(newer)
     with pytest.raises(InvalidRequest, match="changed while it was read"):
         engine.update_weights(update)
 

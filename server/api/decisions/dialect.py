@@ -22,7 +22,7 @@ async def decisions(body: DecisionRequest, caller: Caller, pipeline: Pipeline) -
     logprobs = await scorer.run(caller, salt, keep=total_logprob)
     answers = lazily(range(len(logprobs)), lambda at: answer(body.questions[at], normalised(logprobs[at])))
     usage = usage_json(scorer.usage, "input", written=scorer.usage.prompt_tokens - scorer.usage.cached_tokens)
-    return {**pipeline.origin, "answers": answers, "usage": usage}
+    return {**scorer.origin, "answers": answers, "usage": usage}
 
 
 async def _scorer(body: DecisionRequest, caller: Caller, pipeline: Pipeline) -> Scorer:

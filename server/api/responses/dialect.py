@@ -17,6 +17,7 @@ from trueodds.server.errors import stream_error
 from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.job import Job
+from trueodds.server.pipeline.origin import Versions
 from trueodds.server.pipeline.pipeline import Pipeline, Run
 from trueodds.server.pipeline.records import Piece
 from trueodds.server.wire.items import Item
@@ -60,13 +61,14 @@ class _Response:
     def __init__(self, body: ResponsesRequest, items: list[Item], run: Run, caller: Caller, pipeline: Pipeline) -> None:
         self._choices, self._store, self._tenant = run.choices, pipeline.responses, caller.tenant
         self._items, self._size = items, caller.size
+        self._origin, self._versions = run.origin, Versions()
         run.choices.output_is_kept = True
         defaults = {"temperature", "top_p"} - body.model_fields_set
         self._begun: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
-            **pipeline.origin,
+            **run.origin.at_start,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -82,7 +84,7 @@ class _Response:
 
     async def whole(self) -> Json:
         (piece,) = await self._choices.whole()
-        for _ in self._output.add(piece):
+        for _ in self._add(piece):
             continue
         return await self._finish(piece)
 
@@ -92,12 +94,16 @@ class _Response:
         )
         try:
             async for pieces in self._choices:
-                yield self._numbered(event for piece in pieces for event in self._output.add(piece))
+                yield self._numbered(event for piece in pieces for event in self._add(piece))
             response = await self._finish(pieces[-1])
         except Exception as error:
             yield self._numbered(self._failure(error))
         else:
             yield self._numbered([{"type": f"response.{response['status']}", "response": response}])
+
+    def _add(self, piece: Piece) -> Iterable[Json]:
+        self._versions.update(piece.versions)
+        return self._output.add(piece)
 
     def _numbered(self, events: Iterable[Json]) -> list[Json]:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
@@ -123,4 +129,5 @@ class _Response:
 
     def _so_far(self) -> Json:
         usage = usage_json(self._choices.usage, "input")
-        return self._begun | {"output": self._output.items, "usage": usage}
+        origin = self._origin.of_sole_choice(self._versions) if self._versions else {}
+        return self._begun | origin | {"output": self._output.items, "usage": usage}

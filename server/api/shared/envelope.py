@@ -28,11 +28,11 @@ class Envelope(ABC):
         self.fields, self.run = fields, run
         self.logprobs = LogprobsView.of(fields, run.job.logprobs, pipeline.vocabulary)
         self.prompt_logprobs = LogprobsView.of(fields, run.job.prompt_logprobs, pipeline.vocabulary)
-        self._head = {
+        self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if fields.stream else self.whole_object,
             "created": int(time.time()),
-            **pipeline.origin,
+            **run.origin.at_start,
         }
 
     @abstractmethod
@@ -45,22 +45,36 @@ class Envelope(ABC):
         """A chunk that comes before a choice's first token."""
         return None
 
+    def about_choice(self, piece: Piece) -> Json:
+        about: Json = {"finish_reason": piece.finish_reason}
+        if piece.finish_reason is not None:
+            about["stop_reason"] = piece.stop_reason
+        return about | self.run.origin.of_choice(piece.versions) if self.run.origin.live else about
+
     async def reply(self) -> Reply:
         choices = self.run.choices
         if self.fields.stream:
             return Stream(self._batches(), choices.close)
-        return self._head | self.whole(await choices.whole(self.fields.n)) | self._usage(choices.usage)
+        pieces = await choices.whole(self.fields.n)
+        self._follow(pieces)
+        return self.head | self.whole(pieces) | self._usage(choices.usage)
 
     async def _batches(self) -> AsyncIterator[Iterable[Json]]:
         async for pieces in self.run.choices:
             yield (chunk for piece in pieces for chunk in self._chunks(piece))
         if self.fields.stream_options.include_usage:
-            yield [self._head | {"choices": []} | self._usage(self.run.choices.usage)]
+            yield [self.head | {"choices": []} | self._usage(self.run.choices.usage)]
 
     def _chunks(self, piece: Piece) -> Iterator[Json]:
+        self._follow([piece])
         if piece.first and (opening := self.opening(piece)):
-            yield {**self._head, **opening, **self._usage_at(replace(piece, generated=0, reasoning_tokens=0))}
-        yield {**self._head, **self.chunk(piece), **self._usage_at(piece)}
+            yield {**self.head, **opening, **self._usage_at(replace(piece, generated=0, reasoning_tokens=0))}
+        yield {**self.head, **self.chunk(piece), **self._usage_at(piece)}
+
+    def _follow(self, pieces: list[Piece]) -> None:
+        """Makes the head name the weights that drew these."""
+        if self.run.origin.live:
+            self.head |= self.run.origin.of_reply([piece.versions for piece in pieces])
 
     def _usage_at(self, piece: Piece) -> Json:
         options = self.fields.stream_options

@@ -30,6 +30,7 @@ class LogprobsView:
     alternatives: int  # The records may hold more, if the prompt is scored for two fields at once.
     as_ids: bool = False
     detail: bool = False
+    numbered: bool = False  # Each of chat's entries has its `token_id` too.
 
     @classmethod
     def of(cls, fields: SamplingFields, alternatives: int | None, vocabulary: Vocabulary) -> "LogprobsView | None":
@@ -76,10 +77,13 @@ class LogprobsView:
         spell, bytes_of = self._spell, self.vocabulary.bytes_of
 
         def entries(token_ids: list[int], values: list[float]) -> list[Json]:
-            return [
+            listed = [
                 {"token": spell(token_id), "logprob": value, "bytes": list(bytes_of[token_id])}
                 for token_id, value in zip(token_ids, values, strict=True)
             ]
+            if self.numbered:
+                return [entry | {"token_id": token_id} for entry, token_id in zip(listed, token_ids, strict=True)]
+            return listed
 
         (entry,) = entries([odds.token_id], [finite(odds.logprob)])
         entry["top_logprobs"] = self._top(odds, entries)

@@ -25,7 +25,7 @@ class GuardedApp:
     ) -> None:
         # From the inside out. A body without a key is never read, and an allowed origin can read every refusal.
         app = BodyGuard(app, budget or Budget(flags.limits()), flags.client_timeout)
-        app = KeyGuard(app, flags.api_key or (), PUBLIC_PATHS)
+        app = KeyGuard(app, flags.api_key or (), PUBLIC_PATHS, flags.admin_key or ())
         app = self.gate = DrainGuard(app)
         app = OriginGuard(app, flags.origins, local_only=is_loopback(flags.host) and not flags.api_key)
         self._app = RequestLog(app, count)
