@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,7 +22,8 @@ from benchmarks.workloads import BATCH, MODEL, PREFILL, SOLO, Generation
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 _RANK, _ADAPTERS = 16, ("a", "b", "c", "d")
-_WORKLOADS = {"batch": BATCH, "solo": SOLO, "prefill": PREFILL}
+# Alone and greedy, a reply to random ids often loops, and then speculation decides its speed.
+_WORKLOADS = {"batch": BATCH, "solo": replace(SOLO, fields={"temperature": 1}), "prefill": PREFILL}
 _PLAIN = "No `--enable-lora`"
 
 

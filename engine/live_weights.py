@@ -18,6 +18,7 @@ from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.events import WeightVersion
 from trueodds.engine.fingerprint import files_digest, fingerprint
+from trueodds.engine.heap import release_freed_memory
 from trueodds.engine.models.tuned.adapters import AdapterSlots
 from trueodds.engine.models.tuned.packing.update import Refiller
 from trueodds.engine.request import Adapter
@@ -70,6 +71,7 @@ class LiveWeights:
             update.files.check_unchanged()
         self._tuned.refill(update.weights)
         update.files.check_unchanged()
+        release_freed_memory()
         return WeightVersion(next(self._numbers), update.digest)
 
     def _check_width(self, dtype: torch.dtype) -> None:

@@ -39,6 +39,12 @@ def post(url: str, **body: Any) -> Any:
         return json.load(reply)
 
 
+def hand_over(model: Any, folder: Path, url: str) -> None:
+    """From now on, the server's model "policy" is the adapter as it stands."""
+    model.save_pretrained(str(folder / "policy"), save_embedding_layers=False)
+    post(f"{url}/v1/load_lora_adapter", lora_name="policy", lora_path="policy", load_inplace=True)
+
+
 def logprobs_of(model: Any, prompt: list[int], rollouts: list[dict[str, Any]]) -> list[Tensor]:
     """As the server drew them: after the temperature, and among the ids of each token's sampling mask."""
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt + it["token_ids"]) for it in rollouts], batch_first=True)
@@ -81,14 +87,14 @@ def main(argv: Sequence[str] | None = None) -> list[Progress]:
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)  # As the server computes.
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=LEARNING_RATE)
+    hand_over(model, options.folder, options.url)
     curve = []
     for step in range(options.steps):
-        model.save_pretrained(str(options.folder / "policy"), save_embedding_layers=False)
-        post(f"{options.url}/v1/load_lora_adapter", lora_name="policy", lora_path="policy", load_inplace=True)
         seeds = range(step * PROMPTS_A_STEP, (step + 1) * PROMPTS_A_STEP)
         groups = [learn_from_group(model, tokenizer, options.url, TOPICS[seed % len(TOPICS)], seed) for seed in seeds]
         optimizer.step()
         optimizer.zero_grad()
+        hand_over(model, options.folder, options.url)
         reward, error = sum(it.reward for it in groups) / len(groups), max(it.ratio_error for it in groups)
         print(f"step {step:2}  ratios 1 ± {error:.0e}  reward {reward:.2f} {'#' * round(40 * reward)}", flush=True)
         curve.append(Progress(reward, error))
