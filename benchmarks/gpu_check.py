@@ -11,7 +11,12 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 # Run whole, but for the compilation tests, which need no card.
 CUDA_TESTS = ["tests/gpu", "tests/ops/cuda", "tests/sampling/cuda"]
 # These run on every back end; only Triton's turn is taken.
-SHARED_TESTS = ["tests/ops/test_kernels.py", "tests/ops/test_invariance.py", "tests/sampling/suite"]
+SHARED_TESTS = [
+    "tests/ops/test_kernels.py",
+    "tests/ops/test_adapters.py",
+    "tests/ops/test_invariance.py",
+    "tests/sampling/suite",
+]
 ON_A_CARD = "(gpu or cuda or triton) and not test_compilation"
 # `make test-all` interprets all the others. One of each kind shows that this script can run them.
 INTERPRETED = "(triton and (grouped or each_row_gets)) or test_graphs or test_launches or gpt2"

@@ -18,7 +18,7 @@ from trueodds.engine.errors import EngineStopped, Overloaded
 from trueodds.engine.events import EngineStats
 from trueodds.engine.generation import Generation, Observer
 from trueodds.engine.offload import offload
-from trueodds.engine.request import Params, Prompts, Request, requests_for
+from trueodds.engine.request import Adapter, Params, Prompts, Request, requests_for
 from trueodds.engine.scheduling.sequence import Emitted, Sequence
 from trueodds.engine.watchdog import Watchdog
 from trueodds.sampling.errors import InvalidRequest
@@ -73,9 +73,11 @@ class AsyncEngine:
         self._inbox.put(None)
         await self.wait_stopped()
 
-    async def submit(self, prompts: Prompts, params: Params, cache_salt: str = "") -> Generation:
+    async def submit(
+        self, prompts: Prompts, params: Params, cache_salt: str = "", *, adapter: Adapter | None = None
+    ) -> Generation:
         """Queues each prompt's `n` choices; or none, and raises InvalidRequest, Overloaded or EngineStopped."""
-        return await self.submit_requests(requests_for(prompts, params, cache_salt))
+        return await self.submit_requests(requests_for(prompts, params, cache_salt, adapter))
 
     async def submit_requests(self, requests: list[Request]) -> Generation:
         """Queues all the requests' choices or none, and raises as `submit` does."""

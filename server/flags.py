@@ -158,7 +158,7 @@ class ServeFlags:
     enable_lora: Annotated[bool, _training("Keep room for LoRA adapters.", "--enable-lora")] = False
     lora_modules: Annotated[
         list[str] | None,
-        _training("Serve a PEFT folder or hub name as NAME. Implies --enable-lora. Repeatable.", metavar="NAME=PATH"),
+        _training("NAME=PATH: a PEFT folder or a hub name. Implies --enable-lora. Repeatable.", metavar="SPEC"),
     ] = None
     max_loras: Annotated[int, _training("Adapters that are loaded at once.", **_COUNT)] = EngineConfig.max_loras
     max_lora_rank: Annotated[int, _training("An adapter's highest rank.", **_COUNT)] = EngineConfig.max_lora_rank

@@ -14,6 +14,7 @@ from tests.engine.models.driving import (
     plan_line,
     random_ids,
     run,
+    run_requests,
     serve,
     transformers_model,
     worst_error,
@@ -23,10 +24,14 @@ from tests.gpu.device import DEVICE, needs_card, sized
 from tests.quantizing import quantize_folder
 from tests.sampling.rig import assert_same, bits
 from tests.tiny import write_checkpoint
-from trueodds.engine import LogprobsMode, SamplingParams, runner
+from trueodds.engine import LogprobsMode, SamplingParams, WeightVersion, runner
 from trueodds.engine.backend import Backend
-from trueodds.engine.request import requests_for
+from trueodds.engine.checkpoint.live_files import LiveFiles
+from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.live_weights import Update
+from trueodds.engine.request import Request, requests_for
 from trueodds.ops.cuda.kernels import CudaKernels
+from trueodds.ops.protocol import LowRank
 from trueodds.ops.reference import ReferenceKernels
 from trueodds.ops.state import StateTable
 from trueodds.sampling.cuda.sampler import CudaSampler
@@ -191,3 +196,24 @@ def test_a_launch_never_waits_for_the_card(llama, monkeypatch):
     hooked = replace(LOADED, max_tokens=3, logits_processors=[partial(Temperature, temperature=2.0)])
     params = [replace(LOADED, n=2), replace(LOADED, prompt_logprobs=2), replace(LOADED, bad_words=[[5]]), hooked]
     assert {completion.finish_reason for completion in engine.generate(PROMPTS, params)} == {"length"}
+
+
+def test_an_adapter_and_new_weights_reach_the_recorded_steps(llama, tmp_path):
+    """Past the readers of files, which need a package that a bare GPU machine may lack."""
+    engine, generator = on_triton(llama, enable_lora=True, max_loras=1), torch.Generator().manual_seed(0)
+    changes = {
+        module: LowRank(
+            torch.randn(3, inputs, generator=generator) / 8, torch.randn(outputs, 3, generator=generator) / 8
+        )
+        for module, (outputs, inputs) in engine.live.adapters.shapes.items()
+    }
+    adapter = engine.live.adapters.load(changes, WeightVersion(1, "adapter"))
+    newer = write_checkpoint(tmp_path, num_key_value_heads=1, seed=1)
+    engine.update_weights(Update(Weights.open(newer), LiveFiles(None), "newer"))
+    params = replace(EVERYTHING, max_tokens=sized(2, 6))
+    adapted, base = run_requests(engine, [Request(random_ids(3), params, adapter=it) for it in (adapter, None)])
+    model = transformers_model(newer)
+    assert worst_error([base], model) < 1e-4
+    for module, (down, up) in changes.items():
+        model.model.get_submodule(module).weight.data += up @ down
+    assert worst_error([adapted], model) < 1e-4

@@ -9,11 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from tests.adapters import write_adapter
 from tests.engine.models.driving import edit_json
 from tests.ggml import write_gguf
 from tests.tiny import write_checkpoint
 from trueodds.engine import StartupError
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.hub import find_adapter
+from trueodds.engine.checkpoint.lora import LORA_FILES
 
 COMMIT = "a" * 40
 ROUTE = re.compile(r"(?:/api/models)?/maker/(?P<model>\w+)/(?P<verb>\w+)/(?P<revision>\w+)/?(?P<file>[^?]*)")
@@ -94,6 +97,14 @@ def test_only_what_is_needed_is_downloaded(hub):
         (hub.folder / name).write_text(name)
     assert Checkpoint.open("maker/open").tokenizer.chat_template
     assert downloaded(hub) == needed
+
+
+def test_an_adapter_is_downloaded_once_and_alone(hub):
+    write_adapter(hub.folder, hub.folder)
+    folder = find_adapter("maker/open", LORA_FILES)
+    assert downloaded(hub) == {file.name for file in folder.iterdir()} == set(LORA_FILES)
+    hub.requests.clear()
+    assert (find_adapter("maker/open", LORA_FILES), hub.requests) == (folder, [])
 
 
 def test_the_shards_that_an_index_lists_are_downloaded(hub):

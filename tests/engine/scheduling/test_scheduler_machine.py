@@ -80,6 +80,11 @@ class Scheduling(RuleBasedStateMachine):
         self.rig.scheduler.remove(sequence)
         self.rig.scheduler.remove(sequence)
 
+    @precondition(lambda self: self.rig.scheduler.queue.running and not self.roomy)
+    @rule()
+    def clear_the_cache(self):
+        self.rig.loop.clear_cache()
+
     @invariant()
     def rows_and_blocks_add_up(self):
         scheduler = self.rig.scheduler

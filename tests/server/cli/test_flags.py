@@ -41,13 +41,16 @@ def other_value(flag):
         "log_format": "json",
         "log_level": "error",
         "allowed_origins": "https://example.com",
+        "lora_modules": "name=path",
+        "weights_dir": ROOT,
     }
     return special.get(flag.name, True if flag.default is False else __file__ if "ssl" in flag.name else "7")
 
 
 @pytest.mark.parametrize(("command", "kind"), [("serve", ServeFlags), ("cluster", ClusterFlags)])
 def test_every_flag_is_also_a_variable(command, kind, monkeypatch):
-    settable = [flag for flag in fields(kind) if (kind, flag.name) != (ClusterFlags, "ssl_ca_certs")]
+    refused = ("ssl_ca_certs", "weights_dir", "admin_key") if kind is ClusterFlags else ()
+    settable = [flag for flag in fields(kind) if flag.name not in refused]
     values = {flag.name: other_value(flag) for flag in settable}
     words = [flag_of(name) + f"={value}" * (value is not True) for name, value in values.items() if name != "model"]
     from_flags, plain = parsed(command, values["model"], *words), parsed(command, "plain")
@@ -78,7 +81,7 @@ def test_the_engine_s_settings_become_flags():
 
 def test_every_setting_of_the_engine_and_the_server_has_a_flag():
     settings = {flag.name for config in (EngineConfig, ServerConfig, Limits) for flag in fields(config)}
-    assert settings - {flag.name for flag in fields(ServeFlags)} == {"limits", "speculation"}
+    assert settings - {flag.name for flag in fields(ClusterFlags)} == {"limits", "speculation"}
     flags = ServeFlags(model="m", no_speculation=True, threads=3, max_n=5)
     assert flags.engine_config() == EngineConfig("m", speculation=False, threads=3)
     assert flags.server_config() == ServerConfig(served_model_name="m", limits=Limits(max_n=5))
