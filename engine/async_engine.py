@@ -50,7 +50,7 @@ class AsyncEngine:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None asks the thread to end.
         self._readers: dict[Sequence, Generation] = {}
         self._held: dict[Sequence, Generation] = {}  # Those of them that came during a pause.
-        self._drained = asyncio.Event()  # Set when the engine's last sequence ends during a pause, or the pause does.
+        self._drained = asyncio.Event()  # Wakes a pause that waits for the open requests.
         self._frozen = False  # The engine's thread takes no step.
         self._open: Counter[str] = Counter()  # Sequences by tenant, those that are being prepared included.
         self._watchdog = None if step_timeout is None else Watchdog(step_timeout)

@@ -12,7 +12,7 @@ import torch
 from trueodds.engine.backend import Backend, choose_backend
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.config import EngineConfig
-from trueodds.engine.errors import StartupError
+from trueodds.engine.errors import EngineStopped, StartupError
 from trueodds.engine.events import Completion, EngineStats, TokenEvent, WeightVersion
 from trueodds.engine.fingerprint import engine_fingerprint, followed, start_digest
 from trueodds.engine.heap import uncollected
@@ -120,10 +120,10 @@ class Engine:
 
     def update_weights(self, source: str | Path | Update) -> WeightVersion:
         """Takes a folder's weights in place of its own. After an InvalidRequest, nothing has changed."""
-        version = self.live.apply(source if isinstance(source, Update) else self.live.check_update(source, None))
-        self.clear_cache()
-        self._loop.scheduler.weight_version = version
-        return version
+        update = source if isinstance(source, Update) else self.live.check_update(source, None)
+        self.clear_cache()  # First, so that no Ctrl-C can leave old KV under new weights.
+        self._loop.scheduler.weight_version = self.live.apply(update)
+        return self.weight_version
 
     def clear_cache(self) -> None:
         """Empties the prefix cache. Open sequences compute their KV again, and go on."""
@@ -179,6 +179,8 @@ class Engine:
         return self._loop.busy
 
     def step(self) -> Emitted:
+        if not self.live.whole:
+            raise EngineStopped("An update of the weights was cut short. Update them again.")
         return self._loop.step()
 
     def reset(self) -> None:

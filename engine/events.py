@@ -15,9 +15,6 @@ class WeightVersion(NamedTuple):
     number: int = 0  # Each update and each adapter gets the next.
     digest: str = ""  # Of their content.
 
-    def under(self, adapter: "WeightVersion") -> "WeightVersion":
-        return WeightVersion(max(self.number, adapter.number), f"{self.digest}+{adapter.digest}")
-
 
 FIRST_WEIGHTS = WeightVersion()
 

@@ -15,10 +15,11 @@ from trueodds.engine.checkpoint.lora import read_lora
 from trueodds.engine.checkpoint.update import open_update
 from trueodds.engine.checkpoint.weights import Weights
 from trueodds.engine.config import EngineConfig
-from trueodds.engine.errors import StartupError
+from trueodds.engine.errors import EngineStopped, StartupError
 from trueodds.engine.events import WeightVersion
 from trueodds.engine.fingerprint import files_digest, fingerprint
 from trueodds.engine.heap import release_freed_memory
+from trueodds.engine.memory_plan import TOO_MANY_ADAPTERS
 from trueodds.engine.models.tuned.adapters import AdapterSlots
 from trueodds.engine.models.tuned.packing.update import Refiller
 from trueodds.engine.request import Adapter
@@ -38,17 +39,22 @@ class LiveWeights:
         self._config, self._served, self._tuned = config, served, tuned
         self._numbers = count(1)
         self.takes_weights = tuned is not None
+        self.whole = True  # Otherwise an update was cut short, and left a mixture of old and new weights.
         self.adapters: AdapterSlots[Any, Any] | None = None
         if tuned is not None and config.enable_lora:
             # Twice as many, since open requests keep adapters that have been unloaded or replaced.
-            self.adapters = AdapterSlots(tuned.decoder, 2 * config.max_loras, config.max_lora_rank)
+            slots, unused = 2 * config.max_loras, tuned.packer.unused_modules
+            try:
+                self.adapters = AdapterSlots(tuned.decoder, slots, config.max_lora_rank, unused)
+            except (MemoryError, OverflowError, torch.OutOfMemoryError) as error:
+                raise StartupError(TOO_MANY_ADAPTERS) from error
 
     def load_adapter(self, path: str | Path, within: Path | None) -> Adapter:
         """Safe from any thread. Raises InvalidRequest or Overloaded."""
         if self.adapters is None:
             raise InvalidRequest("Adapters need EngineConfig.enable_lora.")
         with _refusing():
-            lora = read_lora(path, within, self.adapters.shapes, self._config.max_lora_rank)
+            lora = read_lora(path, within, self.adapters.room)
         return self.adapters.load(lora.changes, WeightVersion(next(self._numbers), lora.digest))
 
     def check_update(self, path: str | Path, within: Path | None) -> Update:
@@ -65,12 +71,17 @@ class LiveWeights:
         return Update(checkpoint.weights, files, digest)
 
     def apply(self, update: Update) -> WeightVersion:
-        """Between steps. After an InvalidRequest nothing has changed; after any other error the model is ruined."""
+        """Between steps. After an InvalidRequest nothing has changed; after any other error it is not `whole`."""
         assert self._tuned is not None
         with _refusing():
-            update.files.check_unchanged()
-        self._tuned.refill(update.weights)
-        update.files.check_unchanged()
+            update.files.check_unchanged(opened=True)
+        self.whole = False
+        try:
+            self._tuned.refill(update.weights)
+            update.files.check_unchanged(opened=True)
+        except Exception as error:
+            raise EngineStopped(f"An update was cut short, and left a mixture of weights: {error}") from error
+        self.whole = True
         release_freed_memory()
         return WeightVersion(next(self._numbers), update.digest)
 

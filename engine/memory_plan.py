@@ -19,6 +19,7 @@ from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Kernels
 
 MIB, GIB = 2**20, 2**30
+TOO_MANY_ADAPTERS = "Too little memory for adapters: lower EngineConfig.max_loras or EngineConfig.max_lora_rank."
 # On the host, for each cached token: ids and values of the alternatives, and the objects around them.
 _SCORE_BYTES = 8 * MAX_CACHED_ALTERNATIVES + 512
 # The prefix cache fills whatever it is given, so on a shared machine it gets no more than this unless asked.
@@ -116,11 +117,9 @@ def make_plan(
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
     defaults, tokens, sequences = _batch_limits(config, kernels.device)
-    free, room = _free_bytes(config, kernels.device), _describe_adapters(config, adapter_bytes)
+    free = _free_bytes(config, kernels.device)
     if on_cpu and (free := free - adapter_bytes) < 0:  # Their pages are not touched yet.
-        raise StartupError(
-            f"Too little memory for adapters, {room}: lower EngineConfig.max_loras or EngineConfig.max_lora_rank."
-        )
+        raise StartupError(TOO_MANY_ADAPTERS)
     needs, capacity = _divide_memory(config, kernels, model, context, free)
     fits, sequences = needs.longest(capacity), min(sequences, needs.most_sequences(capacity))
 
@@ -131,7 +130,7 @@ def make_plan(
         ("Device", f"{card}: {backend.name}"),
         ("Model path", model.description),
         *weights,
-        *([("Adapters", room)] if config.enable_lora else []),
+        *([("Adapters", _describe_adapters(config, adapter_bytes))] if config.enable_lora else []),
         *([("Arithmetic", backend.arithmetic)] if backend.arithmetic and model.kernels_only else []),
         ("Context", f"{min(context, fits):,} tokens{shortened}"),
         *_cache_lines(needs, capacity, kernels.kv_dtype),

@@ -19,6 +19,12 @@ class Adapter:
     version: WeightVersion
 
 
+def version_under(adapter: Adapter | None, weights: WeightVersion) -> WeightVersion:
+    if adapter is None:
+        return weights
+    return WeightVersion(max(weights.number, adapter.version.number), f"{weights.digest}+{adapter.version.digest}")
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One prompt. Each of its `params.n` choices runs as a sequence. Prompts submitted together share one turn."""

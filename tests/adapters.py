@@ -34,9 +34,3 @@ def write_adapter(folder, base, seed=0, rank=4, **fields):
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "bias": "none"} | fields
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
-
-
-def edit_tensors(file, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    edit(tensors)
-    save_file(tensors, file, {"format": "pt"})

@@ -41,7 +41,7 @@ def assert_true_odds(folder, exact, kind):
     return engine
 
 
-def edit_tensors(folder, change):
-    tensors = {name: torch.clone(it) for name, it in load_file(folder / "model.safetensors").items()}
+def edit_tensors(folder, change, file="model.safetensors"):
+    tensors = {name: torch.clone(it) for name, it in load_file(folder / file).items()}
     change(tensors)
-    save_file({name: it.contiguous() for name, it in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file({name: it.contiguous() for name, it in tensors.items()}, folder / file, {"format": "pt"})

@@ -1,10 +1,13 @@
 """Files that a trainer hands to a running engine. It may still be writing them, and its links may lead anywhere."""
 
 import os
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
 from trueodds.engine.errors import StartupError
+
+_State = tuple[int, int, int] | None  # None if there is no such file.
 
 
 class LiveFiles:
@@ -12,7 +15,8 @@ class LiveFiles:
 
     def __init__(self, within: Path | None) -> None:
         self._within = within and within.resolve()
-        self._states: dict[Path, tuple[int, ...] | None] = {}
+        self._states: dict[Path, _State] = {}
+        self._descriptors: dict[Path, int] = {}
 
     def folder(self, path: str | Path) -> Path:
         """A relative path starts at `within`."""
@@ -24,12 +28,18 @@ class LiveFiles:
     def admit(self, files: Iterable[Path]) -> None:
         """Before they are read. They need not exist."""
         for file in files:
-            self._states[file] = _state(self._resolved(file))
+            self._states[file] = _state(resolved := self._resolved(file))
+            if resolved.is_file():
+                self._descriptors[file] = descriptor = os.open(resolved, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, *, opened: bool = False) -> None:
+        """Once readers have `opened` them, they may be renamed, replaced or deleted: only writing to one counts."""
         for file, state in self._states.items():
-            if _state(file) != state:
-                raise StartupError(f"{file} changed while it was read. Finish writing it first.")
+            if (file in self._descriptors or not opened) and _state(
+                self._descriptors[file] if opened else file
+            ) != state:
+                raise StartupError(f"{file} changed while it was read.")
 
     def _resolved(self, path: Path) -> Path:
         resolved = Path(os.path.realpath(path))
@@ -38,9 +48,9 @@ class LiveFiles:
         return resolved
 
 
-def _state(file: Path) -> tuple[int, ...] | None:
+def _state(file: Path | int) -> _State:
     try:
-        found = file.stat()
+        found = os.fstat(file) if isinstance(file, int) else file.stat()
     except OSError:
         return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return found.st_ino, found.st_size, found.st_mtime_ns

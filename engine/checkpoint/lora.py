@@ -42,44 +42,61 @@ class Lora(NamedTuple):
     digest: str
 
 
-def read_lora(path: str | Path, within: Path | None, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> Lora:
-    """Unless it must lie `within` a folder, `path` may be a hub name. Raises StartupError.
+class Room(NamedTuple):
+    """What a model takes."""
 
-    `shapes` has the outputs and inputs of each module that can be changed.
-    """
+    shapes: Mapping[str, tuple[int, int]]  # The outputs and inputs of each module that can be changed.
+    unused: frozenset[str]  # Modules that have no effect.
+    max_rank: int
+    dtype: torch.dtype
+
+
+def read_lora(path: str | Path, within: Path | None, room: Room) -> Lora:
+    """Unless it must lie `within` a folder, `path` may be a hub name. Raises StartupError."""
     from xxhash import xxh3_128  # As in `files_digest`.
 
-    files, changes, digest = LiveFiles(within), {}, xxh3_128()
+    files, digest = LiveFiles(within), xxh3_128()
     with explained(f"Cannot use the adapter {path}"):
         folder = files.folder(path if within else find_adapter(str(path), LORA_FILES))
         files.admit(paths := [folder / name for name in LORA_FILES])
         if missing := [file.name for file in paths if not file.is_file()]:
             raise Unsupported(f"it has no {missing[0]}. Save it with PEFT's save_pretrained, as safetensors")
-        config = _checked(read_object(paths[0]))
-        if (size := paths[1].stat().st_size) > _SPARE_BYTES + 4 * max_rank * sum(map(sum, shapes.values())):
-            raise Unsupported(
-                f"its {size:,} bytes are far more than rank {max_rank} takes (EngineConfig.max_lora_rank)"
-            )
-        with explained(f"{paths[1]} is truncated or damaged"):
-            tensors = load_file(paths[1], backend="pread")
-        for module, (a, b) in _pairs(tensors).items():
-            if (shape := shapes.get(name := inner_name(module))) is None:
-                raise Unsupported(
-                    f"it changes {module}, which is none of this model's projections for attention or an MLP. "
-                    "Embeddings, the head, routers and experts take no adapter"
-                )
-            rank, scaling = _rank_and_scaling(config, module)
-            if rank > max_rank:
-                raise Unsupported(f"{module} has rank {rank}, and the limit is {max_rank} (EngineConfig.max_lora_rank)")
-            changes[name] = LowRank(
-                _scaled(a, tensors[a], (rank, shape[1]), 1), _scaled(b, tensors[b], (shape[0], rank), scaling)
-            )
-        for name in sorted(changes):
-            digest.update(name.encode())
-            for factor in changes[name]:
-                digest.update(factor.numpy().data)
+        changes = _changes(_checked(read_object(paths[0])), _read_tensors(paths[1], room), room)
     files.check_unchanged()
+    for name in sorted(changes):
+        digest.update(name.encode())
+        for factor in changes[name]:
+            digest.update(factor.numpy().data)
     return Lora(changes, digest.hexdigest())
+
+
+def _read_tensors(file: Path, room: Room) -> dict[str, Tensor]:
+    if (size := file.stat().st_size) > _SPARE_BYTES + 4 * room.max_rank * sum(map(sum, room.shapes.values())):
+        raise Unsupported(
+            f"its {size:,} bytes are far more than rank {room.max_rank} takes (EngineConfig.max_lora_rank)"
+        )
+    with explained(f"{file} is truncated or damaged"):
+        return load_file(file, backend="pread")
+
+
+def _changes(config: Mapping[str, Any], tensors: Mapping[str, Tensor], room: Room) -> dict[str, LowRank]:
+    changes = {}
+    for module, (a, b) in _pairs(tensors).items():
+        if (name := inner_name(module)) in room.unused:
+            continue
+        if name not in room.shapes:
+            raise Unsupported(
+                f"it changes {module}, which is none of this model's projections for attention or an MLP. "
+                "Embeddings, the head, routers and experts take no adapter"
+            )
+        (outputs, inputs), (rank, scaling) = room.shapes[name], _rank_and_scaling(config, module)
+        if rank > room.max_rank:
+            raise Unsupported(
+                f"{module} has rank {rank}, and the limit is {room.max_rank} (EngineConfig.max_lora_rank)"
+            )
+        down = _scaled(a, tensors[a], (rank, inputs), 1, room.dtype)
+        changes[name] = LowRank(down, _scaled(b, tensors[b], (outputs, rank), scaling, room.dtype))
+    return changes
 
 
 def _checked(config: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +127,8 @@ def _rank_and_scaling(config: Mapping[str, Any], module: str) -> tuple[int, floa
     def setting(name: str, patterns: str) -> Any:
         """As in PEFT: the first pattern that matches the end of the module's name, and otherwise 8 by default."""
         own = config.get(patterns) or {}
-        return next((own[it] for it in own if re.fullmatch(rf"(.*\.)?({it})", module)), config.get(name, 8))
+        with explained(f"{patterns} in {LORA_FILES[0]} must map regular expressions to numbers"):
+            return next((own[it] for it in own if re.fullmatch(rf"(.*\.)?({it})", module)), config.get(name, 8))
 
     rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
     if type(rank) is not int or rank < 1 or type(alpha) not in (int, float):
@@ -118,12 +136,12 @@ def _rank_and_scaling(config: Mapping[str, Any], module: str) -> tuple[int, floa
     return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _scaled(name: str, tensor: Tensor, shape: tuple[int, int], scaling: float) -> Tensor:
+def _scaled(name: str, tensor: Tensor, shape: tuple[int, int], scaling: float, held_as: torch.dtype) -> Tensor:
     if tensor.shape != shape:
         raise Unsupported(f"{name} is {list(tensor.shape)}, where the model and the rank need {list(shape)}")
     if tensor.dtype not in FLOATS.values():
         raise Unsupported(f"{name} is not bf16, fp16 or fp32")
     values = tensor.to(torch.float32).mul_(scaling)
-    if not np.isfinite(values.numpy()).all():
-        raise Unsupported(f"{name} holds NaN or infinity, once it is scaled")
+    if not np.abs(values.numpy()).max() <= torch.finfo(held_as).max:
+        raise Unsupported(f"{name} holds NaN or infinity, once it is scaled and held as {held_as}")
     return values

@@ -18,7 +18,8 @@ from trueodds.engine.checkpoint.failures import damaged, explained
 from trueodds.engine.errors import StartupError
 from trueodds.ops.quantized import Coding, Quantized, Rows, WeightFormat, as_floats
 
-# A file that someone cuts short while it is mapped kills the process. "pread" copies each tensor instead.
+# A file that someone cuts short while it is mapped kills the process. "pread" copies each tensor instead,
+# and keeps the file open, so that it may also be renamed or deleted.
 Backend = Literal["mmap", "pread"]
 
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
@@ -164,18 +165,20 @@ def _is_pickle(file: Path) -> bool:
 
 def _read_header(file: Path, backend: Backend) -> dict[str, StoredTensor]:
     listed: dict[str, tuple[Sequence[int], torch.dtype | None]]
+    read: Callable[[str], Tensor] = partial(_map_tensor, file)
     if _is_pickle(file):
         listed = {name: (it.shape, it.dtype) for name, it in torch.load(file, "meta", weights_only=True).items()}
     else:
         try:
-            with safe_open(file, "pt", backend=backend) as opened:
-                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-                listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
+            opened = safe_open(file, "pt", backend=backend)
         except SafetensorError:
             _check_length(file)
             raise
+        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+        listed = {name: (it.get_shape(), _DTYPES.get(it.get_dtype())) for name, it in slices.items()}
+        read = opened.get_tensor if backend == "pread" else read
     return {
-        name: StoredTensor(file, name, tuple(shape), dtype, partial(_read_tensor, file, name, backend))
+        name: StoredTensor(file, name, tuple(shape), dtype, partial(read, name))
         for name, (shape, dtype) in listed.items()
     }
 
@@ -193,7 +196,7 @@ def _check_length(file: Path) -> None:
             raise ValueError(f"the tensor {name} ends at byte {end:,} of {size:,}")
 
 
-def _read_tensor(file: Path, name: str, backend: Backend) -> Tensor:
-    with safe_open(file, "pt", backend=backend) as opened:
+def _map_tensor(file: Path, name: str) -> Tensor:
+    with safe_open(file, "pt") as opened:
         tensor: Tensor = opened.get_tensor(name)
     return tensor

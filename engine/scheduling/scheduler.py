@@ -8,6 +8,7 @@ from collections.abc import Sequence as Items
 from dataclasses import replace
 
 from trueodds.engine.events import FIRST_WEIGHTS, EngineStats
+from trueodds.engine.request import version_under
 from trueodds.engine.scheduling.builder import ScheduleBuilder
 from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.pacing import Pacer
@@ -200,8 +201,7 @@ class Scheduler:
         self._promised[sequence] = _blocks_lacking(sequence)
         self.queue.start(group)
         sequence.row = heapq.heappop(self.free_rows)
-        version, adapter = self.weight_version, sequence.request.adapter
-        sequence.weight_version = version.under(adapter.version) if adapter else version
+        sequence.weight_version = version_under(sequence.request.adapter, self.weight_version)
         sequence.admitted_at = sequence.admitted_at or time.perf_counter()
         self._builder.schedule.admitted.append(sequence)
         return True

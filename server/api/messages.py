@@ -14,7 +14,6 @@ from trueodds.server.api.shared.reply import Reply, Stream
 from trueodds.server.encoding import Json
 from trueodds.server.errors import stream_error
 from trueodds.server.pipeline.caller import Caller
-from trueodds.server.pipeline.origin import Versions
 from trueodds.server.pipeline.pipeline import Pipeline, Run
 from trueodds.server.pipeline.records import Piece
 from trueodds.server.structured.parser import Part
@@ -44,16 +43,17 @@ class _Message:
         self._choices, self._reader, self._max_tokens = run.choices, MessageReader(run.shape), body.max_tokens
         self._hides_thoughts = body.thinking is not None and body.thinking.display == "omitted"
         self._head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant"}
-        self._origin, self._versions = run.origin, Versions()
+        self._origin = run.origin
         self._blocks: list[Json] = []  # Those that are done.
         self._block: Json | None = None
         self._texts: list[str] = []
 
     async def whole(self) -> Json:
         (piece,) = await self._choices.whole()
+        self._origin.add([piece])
         for _ in self._add(piece):
             continue
-        head = self._head | self._origin.of_sole_choice(self._versions)
+        head = self._head | self._origin.of_reply() | self._origin.of_sole_choice()
         return head | {"content": self._blocks, **self._ending(piece), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Iterable[Json]]:
@@ -64,18 +64,18 @@ class _Message:
             yield [stream_error(error).anthropic_body()]
 
     def _events(self, piece: Piece) -> Iterator[Json]:
+        self._origin.add([piece])
         if piece.first:  # Only now is it known how much of the prompt was cached.
             usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
             begun: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield {"type": "message_start", "message": self._head | self._origin.of_reply([piece.versions]) | begun}
+            yield {"type": "message_start", "message": self._head | self._origin.of_reply() | begun}
         yield from self._add(piece)
         if piece.finish_reason is not None:
-            origin = self._origin.of_sole_choice(self._versions) if self._origin.live else {}
+            origin = self._origin.of_sole_choice()
             yield {"type": "message_delta", "delta": self._ending(piece), "usage": self._usage(), **origin}
             yield {"type": "message_stop"}
 
     def _add(self, piece: Piece) -> Iterator[Json]:
-        self._versions.update(piece.versions)
         for part in self._reader.parts(piece):
             if self._block is None or part.kind == "call" or self._block["type"] != _BLOCK_TYPES[part.kind]:
                 yield from self._close()

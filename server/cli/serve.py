@@ -46,6 +46,7 @@ def serve(flags: ServeFlags) -> int:
         await _first_of(signals.get(), asyncio.shield(death), asyncio.shield(serving))
         if not (death.done() or serving.done()):
             logger.info("Draining %d open requests, for up to %g s.", guarded.gate.open_requests, flags.drain_timeout)
+            pipeline.engine.resume()  # No trainer could, now that new requests are refused.
             deadline = asyncio.sleep(flags.drain_timeout)
             await _first_of(guarded.gate.drain(), deadline, signals.get(), asyncio.shield(death))
         if died := death.done():

@@ -49,16 +49,15 @@ class Catalog:
             raise ApiError(404, message, "model", "model_not_found")
         return self.adapters[name]
 
-    def version(self, adapter: Adapter | None) -> WeightVersion:
-        """What a token would be drawn by now."""
-        version = self._engine.engine.weight_version
-        return version.under(adapter.version) if adapter else version
-
     async def load(self, name: str, path: str, *, replace: bool) -> WeightVersion:
         async with self._changing:
             self._check_name(name, replace=replace)
-            with _blaming("lora_path"):
-                adapter = await asyncio.to_thread(self._engine.engine.live.load_adapter, path, self._within)
+            try:
+                with _blaming("lora_path"):
+                    adapter = await asyncio.to_thread(self._engine.engine.live.load_adapter, path, self._within)
+            except Overloaded as full:
+                advice = "Resume, so that they can end" if self._engine.paused else "Wait for some to end"
+                raise ApiError(503, f"{full} {advice}, or raise --max-loras.", code="overloaded") from None
             self._enter(name, adapter)
         return adapter.version
 
@@ -70,6 +69,10 @@ class Catalog:
         logger.info("Unloaded the adapter %r.", name)
 
     async def update(self, path: str) -> WeightVersion:
+        """It is carried through even if its caller leaves: the engine's thread cannot be stopped halfway."""
+        return await asyncio.shield(self._update(path))
+
+    async def _update(self, path: str) -> WeightVersion:
         """The engine goes on serving while the folder is checked, and stands still while it is packed."""
         engine = self._engine.engine
         async with self._changing:
@@ -103,6 +106,3 @@ def _blaming(param: str) -> Iterator[None]:
         yield
     except InvalidRequest as refusal:
         raise InvalidRequest(as_flags(str(refusal)), param) from None
-    except Overloaded as full:
-        message = f"{full} Wait for some to end, or raise --max-loras."
-        raise ApiError(503, message, code="overloaded", headers={"Retry-After": "1"}) from None

@@ -12,7 +12,7 @@ from trueodds.engine.fingerprint import fingerprint, source_digest
 from trueodds.engine.generation import Observer
 from trueodds.engine.host import free_memory
 from trueodds.engine.offload import give_way, offload
-from trueodds.engine.request import Request
+from trueodds.engine.request import Request, version_under
 from trueodds.server.config import ServerConfig, as_flags
 from trueodds.server.pipeline.budget import DEFAULT_CAPACITY, Budget, Hold
 from trueodds.server.pipeline.caller import Caller
@@ -124,8 +124,10 @@ class Pipeline:
         return self.prompts.fitting(prompt, "prompt") if must_fit else prompt
 
     def origin(self, caller: Caller) -> Origin:
-        version, live = self.catalog.version(caller.adapter), self.config.weights_dir is not None
-        return Origin(caller.model or self.catalog.base.name, self._fingerprint, version, live=live)
+        version = version_under(caller.adapter, self.engine.engine.weight_version)
+        return Origin(
+            caller.model or self.catalog.base.name, self._fingerprint, version, live=self.config.weights_dir is not None
+        )
 
     def within_vocabulary(self, alternatives: int) -> int:
         width = self.engine.engine.vocab_size

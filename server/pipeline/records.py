@@ -1,7 +1,7 @@
 """One choice's token events, turned into text and token records."""
 
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -37,10 +37,6 @@ class Piece:
     cached_tokens: int = 0  # Of its prompt.
     reasoning_tokens: int = 0  # Of those generated so far.
     weight_version: WeightVersion = FIRST_WEIGHTS  # Of its latest event.
-
-    @property
-    def versions(self) -> Counter[WeightVersion]:
-        return Counter(token.weight_version for token in self.tokens) or Counter({self.weight_version: 0})
 
     @classmethod
     def fold(cls, pieces: Sequence["Piece"]) -> "Piece":

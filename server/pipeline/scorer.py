@@ -1,13 +1,12 @@
 """Scores a request's labels, a few at a time. Each is a prompt of its own, and the prefix cache shares the rest."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs, WeightVersion
+from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs
 from trueodds.engine.request import Request
 from trueodds.engine.scheduling.prefix_cache import common_length
 from trueodds.server.encoding import Json
@@ -70,17 +69,16 @@ class Scorer:
     ) -> list[Kept] | None:
         """None unless one version of the weights scored them all."""
         kept: list[Kept] = []
-        versions: Counter[WeightVersion] = Counter()
-        self.usage.cached_tokens = 0
+        origin, self.usage.cached_tokens = self._pipeline.origin(caller), 0
         for batch in self._batches(caller, salt):
             choices = await self._submit([label.request for label in batch], caller)
-            for (_, unshared), piece in zip(batch, await choices.whole(), strict=True):
+            origin.add(pieces := await choices.whole())
+            if origin.mixed:
+                return None
+            for (_, unshared), piece in zip(batch, pieces, strict=True):
                 self.usage.cached_tokens += len(range(unshared.start, min(unshared.stop, piece.cached_tokens)))
                 kept.append(keep(piece.prompt_logprobs or ()))
-                versions[piece.weight_version] += 1
-            if len(versions) > 1:
-                return None
-        self.origin = self._pipeline.origin(caller).of_reply([versions])
+        self.origin = origin.of_reply()
         return kept
 
     def _labels(self, caller: Caller, salt: str) -> Iterator[_Label]:

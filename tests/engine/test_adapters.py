@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.adapters import edit_tensors, peft_adapter, write_adapter
+from tests.adapters import peft_adapter, write_adapter
 from tests.engine.models.driving import (
     EVERYTHING,
     PROMPTS,
@@ -23,12 +23,15 @@ from tests.engine.models.driving import (
     worst_error,
 )
 from tests.engine.models.published import PUBLISHED, write_published
+from tests.ggml import write_gguf
 from tests.ops.conftest import reference, triton
+from tests.quantizing import edit_tensors
 from tests.tiny import write_checkpoint
 from trueodds.engine import InvalidRequest, Overloaded, StartupError
 from trueodds.engine.backend import Backend
 from trueodds.engine.request import Request
 from trueodds.engine.scheduling.speculation import Drafter
+from trueodds.ops.reference import ReferenceKernels
 from trueodds.sampling.reference import ReferenceSampler
 
 # Between them: fused, split, shared and transposed projections, and every mixer.
@@ -58,6 +61,32 @@ def test_a_family_matches_peft(name, tmp_path):
     assert worst_error(runs, adapted) < 1e-4
     with adapted.disable_adapter():
         assert worst_error(runs, adapted) > 0.01
+
+
+def test_an_adapter_matches_peft_over_a_gguf_file_of_several_types(tmp_path):
+    """Its values are of another type than its queries and keys, so that matrix is in two segments."""
+    engine = serve(write_gguf(tmp_path, kinds={"attn_v": "Q6_K"}), enable_lora=True)
+    adapted = peft_adapter(transformers_model(tmp_path), tmp_path / "adapter")
+    assert worst_error(run(engine, adapter=engine.load_adapter(tmp_path / "adapter")), adapted) < 1e-3
+
+
+def test_changes_to_projections_that_the_model_never_uses_are_left_out(tmp_path):
+    model = transformers_model(folder := write_published(tmp_path, "gemma-4-E2B, text"))
+    shared = f"model.layers.{len(model.model.layers) - 1}.self_attn.k_proj"
+    peft_adapter(model, tmp_path / "adapter", target_modules=["q_proj"])
+    engine = serve(folder, enable_lora=True)
+    without = engine.load_adapter(tmp_path / "adapter").version.digest
+    edit_tensors(tmp_path / "adapter", lambda it: it.update(pair(shared)), TENSORS)
+    assert engine.load_adapter(tmp_path / "adapter").version.digest == without
+
+
+def test_room_that_cannot_be_had_and_numbers_that_cannot_be_held_are_refused(tiny_folder, tmp_path):
+    for rank in (10**7, 10**15):
+        with pytest.raises(StartupError, match="max_lora_rank"):
+            serve(tiny_folder, enable_lora=True, max_lora_rank=rank)
+    halved = Backend(ReferenceKernels(torch.device("cpu"), torch.float16), ReferenceSampler)
+    with pytest.raises(InvalidRequest, match=r"infinity, once it is scaled and held as torch\.float16"):
+        serve(tiny_folder, halved, enable_lora=True).load_adapter(write_adapter(tmp_path, tiny_folder, lora_alpha=1e7))
 
 
 @pytest.mark.parametrize("kernels", [None, reference, triton], ids=["cpu", "reference", "triton"])
@@ -146,7 +175,7 @@ def test_an_adapter_needs_its_own_engine_and_the_tuned_path(engine, tiny_folder,
         ({"r": 2}, r"is \[4, 112\], where the model and the rank need \[2, 112\]"),
         ({"lora_alpha": "16"}, "a number as lora_alpha"),
         ({"lora_alpha": 1e300}, "NaN or infinity"),
-        ({"rank_pattern": {"(": 4}}, "Cannot use the adapter"),
+        ({"rank_pattern": {"(": 4}}, "rank_pattern in adapter_config.json must map"),
     ],
 )
 def test_a_config_that_is_not_honoured_is_refused_by_name(fields, cause, engine, tiny_folder, tmp_path):
@@ -172,7 +201,7 @@ def pair(module):
     ],
 )
 def test_tensors_that_are_not_honoured_are_refused_by_name(edit, cause, engine, tiny_folder, tmp_path):
-    edit_tensors(write_adapter(tmp_path, tiny_folder) / TENSORS, edit)
+    edit_tensors(write_adapter(tmp_path, tiny_folder), edit, TENSORS)
     with pytest.raises(InvalidRequest, match=cause):
         engine.load_adapter(tmp_path)
 
@@ -190,10 +219,10 @@ def test_a_cut_file_and_a_pickle_are_refused(engine, tiny_folder, tmp_path):
 def test_files_as_people_save_them_give_the_same_adapter(engine, tiny_folder, tmp_path):
     clean = engine.load_adapter(write_adapter(tmp_path, tiny_folder))
     text = json.dumps(json.loads((tmp_path / CONFIG).read_text()), indent=2).replace("\n", "\r\n")
-    edit_tensors(tmp_path / TENSORS, lambda it: it.update(pair("model.vision_tower.fc1")))
+    edit_tensors(tmp_path, lambda it: it.update(pair("model.vision_tower.fc1")), TENSORS)
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / CONFIG).write_bytes(text.encode(encoding))
         assert engine.load_adapter(tmp_path).version.digest == clean.version.digest
-    edit_tensors(tmp_path / TENSORS, lambda it: it.update({name: own.bfloat16() for name, own in it.items()}))
+    edit_tensors(tmp_path, lambda it: it.update({name: own.bfloat16() for name, own in it.items()}), TENSORS)
     exact, rounded = (run(engine, [[5, 6]], adapter=it)[0] for it in (clean, engine.load_adapter(tmp_path)))
     np.testing.assert_allclose(rounded.logprobs[0], exact.logprobs[0], atol=0.05)

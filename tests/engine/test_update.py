@@ -1,6 +1,7 @@
 """New weights without a restart give the bits of a restart, or are refused with nothing changed."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.adapters import edit_tensors, write_adapter
+from tests.adapters import write_adapter
+from tests.engine.checkpoint.test_quantized import SIZES, compress
 from tests.engine.models.driving import (
     EVERYTHING,
     PROMPTS,
@@ -23,9 +25,11 @@ from tests.engine.models.driving import (
 from tests.engine.models.published import PUBLISHED, write_published
 from tests.engine.test_adapters import QUICK
 from tests.ops.conftest import reference
+from tests.quantizing import edit_tensors
 from tests.tiny import write_checkpoint
-from trueodds.engine import InvalidRequest, WeightVersion
+from trueodds.engine import EngineStopped, InvalidRequest, WeightVersion
 from trueodds.engine.backend import Backend
+from trueodds.engine.models.tuned.packing.update import Refiller
 from trueodds.engine.request import Request
 from trueodds.sampling.reference import ReferenceSampler
 
@@ -40,7 +44,7 @@ def train(folder):
             if not name.endswith("layer_scalar"):
                 tensor.mul_(1 + torch.randn(tensor.shape, generator=generator) / 10)
 
-    edit_tensors(folder / FILE, step)
+    edit_tensors(folder, step)
     return folder
 
 
@@ -127,7 +131,7 @@ def test_shards_without_a_config_and_narrower_floats_are_taken(tiny_folder, newe
 
 
 def tensors(edit):
-    return lambda folder: edit_tensors(folder / FILE, edit)
+    return lambda folder: edit_tensors(folder, edit)
 
 
 def rewritten(edit):
@@ -147,6 +151,7 @@ def as_pickle(folder):
         (as_pickle, "must have model.safetensors"),
         (rewritten(lambda data: data[:-9]), "truncated"),
         (rewritten(lambda data: data[:-20_000] + bytes(20_000)), "half-written"),
+        (rewritten(lambda data: data[:-200] + bytes(200)), "half-written"),
         (tensors(lambda it: it.pop(LAST)), "no tensor layers.1.self_attn.v_proj"),
         (tensors(lambda it: it.update(extra=torch.ones(3))), "no place for the tensor extra"),
         (tensors(lambda it: it.update({LAST: torch.ones(3, 64)})), r"v_proj.weight is \[3, 64\]"),
@@ -165,11 +170,57 @@ def test_a_bad_checkpoint_is_refused_before_anything_changes(spoil, cause, engin
     assert_same_runs(run(engine, PROMPTS[:1], cache_salt=str(newer)), before)
 
 
-def test_a_file_that_changes_after_its_check_is_refused(engine, newer):
+def overwrite(folder):
+    with (folder / FILE).open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    os.utime(folder / FILE, (0, 0))  # A coarse clock may not have moved.
+
+
+def test_a_file_that_is_overwritten_after_its_check_is_refused(engine, newer):
     update = engine.live.check_update(newer, None)
-    train(newer)
+    overwrite(newer)
     with pytest.raises(InvalidRequest, match="changed while it was read"):
         engine.update_weights(update)
+
+
+def while_it_is_packed(monkeypatch, meddle):
+    refill = Refiller.refill
+    monkeypatch.setattr(Refiller, "refill", lambda *args: (meddle(), refill(*args)))
+
+
+@pytest.mark.parametrize("meddle", [shutil.rmtree, train, lambda folder: (folder / FILE).chmod(0o400)])
+def test_a_file_may_be_deleted_or_replaced_while_it_is_packed(meddle, tiny_folder, newer, monkeypatch):
+    engine, expected = serve(tiny_folder), run(serve(newer))
+    while_it_is_packed(monkeypatch, lambda: meddle(newer))
+    engine.update_weights(newer)
+    assert_same_runs(run(engine), expected)
+
+
+def test_a_mixture_of_weights_is_never_served_and_another_update_mends_it(tiny_folder, newer, monkeypatch):
+    expected = run(engine := serve(tiny_folder))
+    while_it_is_packed(monkeypatch, lambda: overwrite(newer))
+    with pytest.raises(EngineStopped, match="mixture of weights: .* changed while it was read"):
+        engine.update_weights(newer)
+    with pytest.raises(EngineStopped, match="cut short"):
+        run(engine)
+    engine.update_weights(tiny_folder)
+    assert_same_runs(run(engine), expected)
+
+
+def test_quantized_weights_take_others_of_their_kind(tmp_path):
+    first, second, floats = (write_checkpoint(tmp_path / str(seed), seed=seed, **SIZES) for seed in range(3))
+    compress(first, "W4A16"), compress(second, "W4A16")
+    (engine := serve(first)).update_weights(second)
+    assert_same_runs(run(engine), run(serve(second)))
+    with pytest.raises(InvalidRequest, match=r"stored as torch\.float32, and is served in another layout, as 4-bit"):
+        engine.update_weights(floats)
+
+
+def test_other_ends_of_sequence_get_a_warning(tiny_folder, newer, caplog):
+    edit_json(newer / "config.json", eos_token_id=[2, 9])
+    serve(tiny_folder).update_weights(newer)
+    assert "also ends replies at the ids [9]" in caplog.text
 
 
 def test_what_would_be_rounded_or_untied_or_untuned_is_refused(tmp_path):
@@ -178,7 +229,7 @@ def test_what_would_be_rounded_or_untied_or_untuned_is_refused(tmp_path):
 
     with pytest.raises(InvalidRequest, match="they are float32, and would be rounded to the served bfloat16"):
         serve(write("narrow", dtype=torch.bfloat16)).update_weights(tied := write("tied"))
-    edit_tensors(write("apart") / FILE, lambda it: it.update({"lm_head.weight": it["model.embed_tokens.weight"] * 2}))
+    edit_tensors(write("apart"), lambda it: it.update({"lm_head.weight": it["model.embed_tokens.weight"] * 2}))
     for served, new in ((tied, tmp_path / "apart"), (tmp_path / "apart", tied)):
         with pytest.raises(InvalidRequest, match="tied"):
             serve(served).update_weights(new)

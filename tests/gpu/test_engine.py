@@ -205,7 +205,7 @@ def test_an_adapter_and_new_weights_reach_the_recorded_steps(llama, tmp_path):
         module: LowRank(
             torch.randn(3, inputs, generator=generator) / 8, torch.randn(outputs, 3, generator=generator) / 8
         )
-        for module, (outputs, inputs) in engine.live.adapters.shapes.items()
+        for module, (outputs, inputs) in engine.live.adapters.room.shapes.items()
     }
     adapter = engine.live.adapters.load(changes, WeightVersion(1, "adapter"))
     newer = write_checkpoint(tmp_path, num_key_value_heads=1, seed=1)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from trueodds.engine.checkpoint.lora import Room
 from trueodds.engine.errors import Overloaded
 from trueodds.engine.events import WeightVersion
 from trueodds.engine.models.tuned.decoder import Decoder
@@ -21,14 +22,15 @@ from trueodds.ops.protocol import Forward, LowRank, Pool, Weight
 class AdapterSlots(Generic[Weight, Pool]):
     """A slot is taken for as long as anyone refers to its `Adapter`, so no request ever loses the one it has."""
 
-    def __init__(self, decoder: Decoder[Weight, Pool], slots: int, max_rank: int) -> None:
+    def __init__(self, decoder: Decoder[Weight, Pool], slots: int, max_rank: int, unused: frozenset[str]) -> None:
         linears = [it for it in decoder.leaves() if isinstance(it, Linear)]
         self._decoder = decoder
         self._banks = {
             it: decoder.kernels.allocate_bank(it.weight, 1 + slots, max_rank * len(_modules(it.origins)))
             for it in linears
         }
-        self.shapes = {origin.module: origin.shape for it in linears for origin in it.origins}
+        shapes = {origin.module: origin.shape for it in linears for origin in it.origins}
+        self.room = Room(shapes, unused, max_rank, decoder.kernels.dtype)
         self.nbytes = sum(bank.nbytes for bank in self._banks.values())
         self._slots = range(1, 1 + slots)
         self._holders: WeakValueDictionary[int, Adapter] = WeakValueDictionary()

@@ -17,7 +17,6 @@ from trueodds.server.errors import stream_error
 from trueodds.server.pipeline.budget import BYTES_PER_BODY_BYTE
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.job import Job
-from trueodds.server.pipeline.origin import Versions
 from trueodds.server.pipeline.pipeline import Pipeline, Run
 from trueodds.server.pipeline.records import Piece
 from trueodds.server.wire.items import Item
@@ -61,14 +60,14 @@ class _Response:
     def __init__(self, body: ResponsesRequest, items: list[Item], run: Run, caller: Caller, pipeline: Pipeline) -> None:
         self._choices, self._store, self._tenant = run.choices, pipeline.responses, caller.tenant
         self._items, self._size = items, caller.size
-        self._origin, self._versions = run.origin, Versions()
+        self._origin = run.origin
         run.choices.output_is_kept = True
         defaults = {"temperature", "top_p"} - body.model_fields_set
         self._begun: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
-            **run.origin.at_start,
+            **run.origin.of_reply(),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -102,7 +101,7 @@ class _Response:
             yield self._numbered([{"type": f"response.{response['status']}", "response": response}])
 
     def _add(self, piece: Piece) -> Iterable[Json]:
-        self._versions.update(piece.versions)
+        self._origin.add([piece])
         return self._output.add(piece)
 
     def _numbered(self, events: Iterable[Json]) -> list[Json]:
@@ -129,5 +128,4 @@ class _Response:
 
     def _so_far(self) -> Json:
         usage = usage_json(self._choices.usage, "input")
-        origin = self._origin.of_sole_choice(self._versions) if self._versions else {}
-        return self._begun | origin | {"output": self._output.items, "usage": usage}
+        return self._begun | self._origin.of_sole_choice() | {"output": self._output.items, "usage": usage}

@@ -32,7 +32,7 @@ class Envelope(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if fields.stream else self.whole_object,
             "created": int(time.time()),
-            **run.origin.at_start,
+            **run.origin.of_reply(),
         }
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Envelope(ABC):
         about: Json = {"finish_reason": piece.finish_reason}
         if piece.finish_reason is not None:
             about["stop_reason"] = piece.stop_reason
-        return about | self.run.origin.of_choice(piece.versions) if self.run.origin.live else about
+        return about | self.run.origin.of_piece(piece)
 
     async def reply(self) -> Reply:
         choices = self.run.choices
@@ -72,9 +72,8 @@ class Envelope(ABC):
         yield {**self.head, **self.chunk(piece), **self._usage_at(piece)}
 
     def _follow(self, pieces: list[Piece]) -> None:
-        """Makes the head name the weights that drew these."""
-        if self.run.origin.live:
-            self.head |= self.run.origin.of_reply([piece.versions for piece in pieces])
+        self.run.origin.add(pieces)
+        self.head |= self.run.origin.of_reply()
 
     def _usage_at(self, piece: Piece) -> Json:
         options = self.fields.stream_options

@@ -4,6 +4,7 @@ import subprocess
 
 import psutil
 
+from tests.adapters import write_adapter
 from tests.server.cluster.asking import ROUTE, a_session_for_each_replica
 from tests.server.process import COMMAND, PATIENCE, Server
 from trueodds.engine.host import free_memory
@@ -12,9 +13,26 @@ SMALL = ["--port=0", "--threads=1", "--kv-cache-memory=8MiB"]
 
 
 def test_it_serves_two_replicas_and_leaves_no_process_behind(tmp_path, tiny_folder):
-    with Server(tmp_path, [COMMAND, "cluster", tiny_folder, *SMALL]) as cluster, cluster.client() as client:
-        for headers in a_session_for_each_replica(client):
-            assert client.post(ROUTE, json={"prompt": "Hi"}, headers=headers).status_code == 200
+    command = [
+        COMMAND,
+        "cluster",
+        tiny_folder,
+        *SMALL,
+        f"--lora-modules=a={write_adapter(tmp_path / 'a', tiny_folder)}",
+    ]
+    with Server(tmp_path, command) as cluster, cluster.client() as client:
+        base, adapted = (
+            {
+                client.post(ROUTE, json={"model": model, "prompt": "Hi", "seed": 0}, headers=it).json()["choices"][0][
+                    "text"
+                ]
+                for it in a_session_for_each_replica(client)
+            }
+            for model in (None, "a")
+        )
+        assert len(base) == len(adapted) == 1 and base != adapted
+        assert client.get("/server_info").json()["vllm_config"]["parallel_config"]["data_parallel_size"] == 2
+        assert client.post("/pause").status_code == 404
         family = psutil.Process(cluster.process.pid).children(recursive=True)
         cluster.process.terminate()
         assert cluster.process.wait(PATIENCE) == 0

@@ -31,10 +31,11 @@ def listen(server, seed, done):
     return streams
 
 
-def meddle(admin, source):
+def meddle(admin, source, updates):
     match source.randrange(5):
         case 0:
-            change(admin, "/update_weights", weight_dir=source.choice(WEIGHTS))
+            name = source.choice(WEIGHTS)
+            updates[change(admin, "/update_weights", weight_dir=name)["weight_version"]] = name
         case 1:
             admin.post("/v1/unload_lora_adapter", json={"lora_name": "policy"})
         case 2:
@@ -46,14 +47,14 @@ def meddle(admin, source):
             assert replaced.status_code in (200, 503)
 
 
-def test_each_token_has_the_bits_of_its_fingerprint_and_nothing_leaks(trained, admin, user):
-    source, done = random.Random(0), threading.Event()
+def test_each_token_has_the_bits_of_its_version_and_nothing_leaks(trained, admin, user):
+    source, done, updates = random.Random(0), threading.Event(), {}
     with ThreadPoolExecutor(6) as pool:
         listeners = [pool.submit(listen, trained, seed, done) for seed in range(6)]
         try:
             for _ in range(CHANGES):
-                meddle(admin, source)
-                meddle(admin, source)
+                meddle(admin, source, updates)
+                meddle(admin, source, updates)
                 change(admin, "/resume")
                 steps = metric(user, "trueodds:steps_total")
                 wait_for(lambda steps=steps: metric(user, "trueodds:steps_total") > steps, "a step")
@@ -65,20 +66,21 @@ def test_each_token_has_the_bits_of_its_fingerprint_and_nothing_leaks(trained, a
     wait_until_idle(user)
 
     texts = [SLOW["prompt"] + [token for it in stream for token in it["choices"][0]["token_ids"]] for stream in streams]
-    scores = {}
+    scores, named = {}, {}
     for weights, adapter in product(WEIGHTS, ADAPTERS):
         change(admin, "/update_weights", weight_dir=weights)
         load(admin, "policy", adapter, load_inplace=True)
         for model in ("tiny", "a", "policy"):
             reply = post(user, model=model, prompt=texts, echo=True, logprobs=0, max_tokens=0)
-            scores[reply["system_fingerprint"]] = [it["logprobs"]["token_logprobs"][3:] for it in reply["choices"]]
+            named[reply["system_fingerprint"]] = served = weights, adapter if model == "policy" else model
+            scores[served] = [it["logprobs"]["token_logprobs"][3:] for it in reply["choices"]]
     for index, stream in enumerate(streams):
-        # A chunk with tokens of two versions has a fingerprint of its own.
-        named = [chunk["system_fingerprint"] for chunk in stream for _ in chunk["choices"][0]["token_ids"]]
-        mixed = {it["system_fingerprint"] for it in stream if len(it["choices"][0]["weight_versions"]) > 1}
-        assert len(named) == 8
-        for at, (fingerprint, logprob) in enumerate(zip(named, streamed(stream), strict=True)):
-            candidates = scores.values() if fingerprint in mixed else [scores[fingerprint]]
-            assert logprob in [own[index][at] for own in candidates]
+        runs = [run for chunk in stream for run in chunk["choices"][0]["weight_versions"]]
+        versions = [run["version"] for run in runs for _ in range(run["tokens"])]
+        first, adapter = named[stream[0]["system_fingerprint"]]  # It keeps that adapter.
+        expected = [
+            scores[updates[it] if it > versions[0] else first, adapter][index][at] for at, it in enumerate(versions)
+        ]
+        assert streamed(stream) == expected and len(expected) == 8
     for _ in range(2 * MAX_LORAS):
         load(admin, "policy", "b", load_inplace=True)

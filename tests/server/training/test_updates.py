@@ -1,10 +1,12 @@
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.server.asking import HI, post, send
-from tests.server.process import events_of, metric, wait_for, wait_until_idle
-from tests.server.training.asking import SLOW, begun, change, odds, streamed
+from tests.server.process import PATIENCE, events_of, metric, serve, wait_for, wait_until_idle
+from tests.server.process import SLOW as SLOW_PROCESSOR
+from tests.server.training.asking import ADMIN_KEY, SLOW, begun, change, odds, streamed
 from trueodds.server.wire.replies import CompletionReply
 
 SLOWLY = {"temperature": 0, "ignore_eos": True, "logits_processors": [{"name": "slow"}]}
@@ -12,6 +14,14 @@ SLOWLY = {"temperature": 0, "ignore_eos": True, "logits_processors": [{"name": "
 
 def update(admin, name):
     return change(admin, "/update_weights", weight_dir=name)["weight_version"]
+
+
+def update_while_paused(admin, name):
+    """So that a reply cannot end first, however long it takes."""
+    change(admin, "/pause?mode=keep&clear_cache=false")
+    version = update(admin, name)
+    change(admin, "/resume")
+    return version
 
 
 def count(client, state):
@@ -36,25 +46,55 @@ def test_no_cached_token_outlives_its_weights_and_the_fingerprint_follows_them(a
 def test_a_stream_says_which_version_drew_each_token_and_has_that_version_s_odds(admin, user):
     old, raw = update(admin, "first"), {"logprobs_mode": "raw_logprobs", "return_token_ids": True}
     with begun(user, max_tokens=60, **raw) as rest:
-        new = update(admin, "second")
+        new = update_while_paused(admin, "second")
         chunks = rest()
     choices = [chunk["choices"][0] for chunk in chunks]
     versions = [run["version"] for it in choices for run in it["weight_versions"] for _ in range(run["tokens"])]
     ids, cut = [token for it in choices for token in it["token_ids"]], versions.index(new)
     assert cut > 0 and versions == [old] * cut + [new] * (60 - cut)
-    for name, own, chunk in (("second", slice(cut, 60), chunks[-1]), ("first", slice(cut), chunks[0])):
+    for name, own in (("second", slice(cut, 60)), ("first", slice(cut))):
         update(admin, name)
         scored = post(user, prompt=SLOW["prompt"] + ids, echo=True, logprobs=0, max_tokens=0)
         assert streamed(chunks)[own] == scored["choices"][0]["logprobs"]["token_logprobs"][3:][own]
-        assert chunk["system_fingerprint"] == scored["system_fingerprint"]
+        assert chunks[-1]["system_fingerprint"] != scored["system_fingerprint"]
+    assert chunks[0]["system_fingerprint"] == scored["system_fingerprint"]
+
+
+def test_the_same_weights_again_change_the_version_and_nothing_else(admin, user):
+    old, expected = update(admin, "first"), odds(user, max_tokens=80)
+    with begun(user, max_tokens=80) as rest:
+        new = update_while_paused(admin, "first")
+        chunks = rest()
+    assert streamed(chunks) == expected and len({chunk["system_fingerprint"] for chunk in chunks}) == 1
+    assert (chunks[0]["weight_version"], chunks[-1]["weight_version"]) == (old, new)
+
+
+def test_an_update_whose_client_leaves_is_carried_through_and_logged(trained, admin, user):
+    version = update(admin, "first") + 1
+    with begun(user, n=8), socket.create_connection(("127.0.0.1", trained.port)) as link:  # Each step takes 80 ms.
+        body = '{"weight_dir": "second"}'
+        head = f"Host: 127.0.0.1\r\nx-api-key: {ADMIN_KEY}\r\nContent-Length: {len(body)}"
+        link.sendall(f"POST /update_weights HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        user.get("/health"), user.get("/health")
+    wait_for(lambda: f"'second' as version {version}" in trained.log, "the update's line")
+
+
+def test_sigterm_ends_a_pause_so_that_open_requests_can_end(tmp_path, folder):
+    flags = "--weights-dir", folder, "--logits-processor", SLOW_PROCESSOR
+    with serve(tmp_path, folder / "first", *flags) as server, server.client() as client:
+        with begun(client, max_tokens=30) as rest:
+            change(client, "/pause?mode=keep")
+            server.process.terminate()
+            assert len(streamed(rest())) == 30
+        assert server.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        ("/v1/completions", {"prompt": "Hi", "max_tokens": 40}),
-        ("/v1/messages", {"messages": HI, "max_tokens": 40, "stream": True}),
-        ("/v1/responses", {"input": "Hi", "max_output_tokens": 40, "stream": True}),
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 100}),
+        ("/v1/messages", {"messages": HI, "max_tokens": 100, "stream": True}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 100, "stream": True}),
     ],
     ids=["whole", "messages", "responses"],
 )
@@ -67,7 +107,7 @@ def test_a_reply_of_two_versions_lists_both_and_has_the_fingerprint_of_neither(p
     with ThreadPoolExecutor() as pool:
         sent = pool.submit(user.post, path, json=body | SLOWLY)
         wait_for(lambda: metric(user, "vllm:generation_tokens_total") > generated, "a token")
-        new = update(admin, "second")
+        new = update_while_paused(admin, "second")
     if "stream" in body:
         [reply] = [
             it.get("response", it) for it in events_of(sent.result().text.split("\n")) if "weight_versions" in str(it)
@@ -75,7 +115,7 @@ def test_a_reply_of_two_versions_lists_both_and_has_the_fingerprint_of_neither(p
     else:
         CompletionReply.model_validate(reply := sent.result().json())
     runs = reply.get("choices", [reply])[0]["weight_versions"]
-    assert ([run["version"] for run in runs], sum(run["tokens"] for run in runs)) == ([old, new], 40)
+    assert ([run["version"] for run in runs], sum(run["tokens"] for run in runs)) == ([old, new], 100)
     assert reply["weight_version"] == new and reply["system_fingerprint"] not in (before, fingerprint())
 
 
@@ -104,11 +144,11 @@ def test_a_refused_update_harms_no_stream(admin, user):
 
 @pytest.mark.parametrize("clear_cache", ["true", "false"])
 def test_frozen_requests_go_on_with_the_same_bits_and_those_that_leave_are_freed(clear_cache, admin, user):
-    expected = odds(user, max_tokens=30)
-    with begun(user, max_tokens=30) as rest, ThreadPoolExecutor() as pool:
+    expected = odds(user, max_tokens=60)
+    with begun(user, max_tokens=60) as rest, ThreadPoolExecutor() as pool:
         with begun(user):
             change(admin, f"/pause?mode=keep&clear_cache={clear_cache}")
-            generated, late = metric(user, "vllm:generation_tokens_total"), pool.submit(odds, user, max_tokens=30)
+            generated, late = metric(user, "vllm:generation_tokens_total"), pool.submit(odds, user, max_tokens=60)
             with user.stream("POST", "/v1/completions", json=SLOW | {"stream": True, "n": 2}):
                 wait_for(lambda: count(user, "running") + count(user, "waiting") == 5, "all to be counted")
         wait_for(lambda: count(user, "running") + count(user, "waiting") == 2, "those that left to be freed")

@@ -59,6 +59,11 @@ class Packer(Generic[Weight, Pool]):
     def decoder(self) -> Decoder[Weight, Pool]:
         return self._build(self._parts, torch.get_num_threads())
 
+    @property
+    def unused_modules(self) -> frozenset[str]:
+        """After `decoder`: those that a checkpoint may have, and that have no effect."""
+        return frozenset(name.rpartition(".")[0] for name in self._parts.tensors.skipped)
+
     def check_config(self, other: Checkpoint) -> None:
         """Raises Unsupported unless it is of the same model."""
         ours, theirs = (

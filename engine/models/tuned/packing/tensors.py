@@ -16,6 +16,7 @@ class Tensors:
         self._weights, self.rounded_to = weights, None if dtype == weights.dtype else dtype
         self._stored_names = {inner_name(name): name for name in weights.tensors}
         self._unread = {name for name in weights.tensors if is_for_text(name)}
+        self.skipped: set[str] = set()
         self.used = {inner_name(name): weights.tensors[name] for name in sorted(self._unread)}
 
     def __contains__(self, name: str) -> bool:
@@ -32,6 +33,7 @@ class Tensors:
 
     def skip(self, *names: str) -> None:
         """They may be there, and have no use."""
+        self.skipped.update(names)
         self._unread.difference_update(self._stored_names.get(name) for name in names)
 
     def check_all_read(self) -> None:
