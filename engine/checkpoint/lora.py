@@ -102,7 +102,8 @@ def _changes(config: Mapping[str, Any], tensors: Mapping[str, Tensor], room: Roo
 def _checked(config: dict[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         if value and name not in _HONOURED | _INERT and value not in _PLAIN_VALUES.get(name, ()):
-            raise Unsupported(f"{name}={value!r} is not honoured. Merge it into the weights instead")
+            advice = "Merge the adapter into the weights, or drop the field if it has no effect"
+            raise Unsupported(f"{name}={value!r} is not honoured. {advice}")
     if type(config.get("use_rslora") or False) is not bool:
         raise Unsupported("use_rslora must be true or false")
     return config

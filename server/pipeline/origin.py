@@ -20,6 +20,11 @@ class Origin:
         self._choices: dict[int, Runs] = defaultdict(Runs)
         self._begin(version)
 
+    def _begin(self, version: WeightVersion) -> None:
+        self._earliest, self.mixed = version, False
+        self._latest = version.number
+        self._fingerprint = followed(self._first_fingerprint, version)
+
     def add(self, pieces: Iterable[Piece]) -> None:
         """Other weights give the reply a fingerprint of its own, since no one version would repeat it."""
         for piece in pieces if self._live else ():
@@ -44,11 +49,6 @@ class Origin:
     def of_sole_choice(self) -> Json:
         """For the end of a reply that has no list of choices. It is empty if nothing could have changed."""
         return self.of_reply() | _listed(self._choices[0]) if self._choices else {}
-
-    def _begin(self, version: WeightVersion) -> None:
-        self._earliest, self.mixed = version, False
-        self._latest: int = version.number
-        self._fingerprint: str = followed(self._first_fingerprint, version)
 
 
 def _runs(piece: Piece) -> Runs:

@@ -200,7 +200,7 @@ def test_a_file_may_be_deleted_or_replaced_while_it_is_packed(meddle, tiny_folde
 def test_a_mixture_of_weights_is_never_served_and_another_update_mends_it(tiny_folder, newer, monkeypatch):
     expected = run(engine := serve(tiny_folder))
     while_it_is_packed(monkeypatch, lambda: overwrite(newer))
-    with pytest.raises(EngineStopped, match="mixture of weights: .* changed while it was read"):
+    with pytest.raises(EngineStopped, match=r"mixture of weights: .* changed while it was read"):
         engine.update_weights(newer)
     with pytest.raises(EngineStopped, match="cut short"):
         run(engine)
