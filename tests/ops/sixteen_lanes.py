@@ -1,4 +1,4 @@
-"""Runs the quantized kernels with AVX-512's tiles and VNNI's unsigned products on any x86, in portable code.
+"""Runs quantized weights and adapters with AVX-512's tiles and VNNI's unsigned products on any x86, in portable code.
 
 usage: python -m tests.ops.sixteen_lanes, with a NUMBA_CACHE_DIR of its own
 """
@@ -22,4 +22,5 @@ if __name__ == "__main__":
         return sums
 
     products.INT8 = products.INT8._replace(add=unsigned_by_signed, unsigned=True)
-    sys.exit(pytest.main(["-q", "tests/ops/test_quantized.py", "-k", "not its_width or Q4_K or Q8_0"]))
+    files = "tests/ops/test_quantized.py", "tests/ops/test_adapters.py"
+    sys.exit(pytest.main(["-q", *files, "-k", "(not its_width or Q4_K or Q8_0) and not triton"]))

@@ -1,12 +1,15 @@
 """Each token's own adapter, on every back end."""
 
+import hashlib
+
+import numpy as np
 import pytest
 import torch
 
 from tests.ops.rig import Rig, assert_matches_reference, assert_same_bits
 from trueodds.ops.batch import Span, make_batch
 from trueodds.ops.cpu.kernels import CpuKernels
-from trueodds.ops.protocol import Adapters, LowRank, Matrix
+from trueodds.ops.protocol import Adapters, LowRank, Matrix, Norm
 
 INPUTS, HEIGHT = 75, 37
 SLOTS = [[0], [1], [2], [3], [0]]  # By row. The last is padding.
@@ -72,6 +75,20 @@ def test_an_adapter_is_as_exact_over_narrow_weights():
     exact = assert_each_token_keeps_its_bits(CpuKernels(1))
     narrow = assert_each_token_keeps_its_bits(CpuKernels(3, "int8"), quantization="int8")
     torch.testing.assert_close(narrow, exact)
+
+
+def test_an_adapter_s_bits_are_those_of_every_other_processor():
+    """The two projections meet inside a vector of either width."""
+    source, kernels = np.random.RandomState(0), CpuKernels(1)
+
+    def numbers(*shape):
+        return torch.from_numpy(source.randint(-999, 999, shape) / 7777).float()
+
+    bank = kernels.allocate_bank(weight := kernels.pack(Matrix([numbers(2 * HEIGHT, INPUTS)])), 2, 21)
+    bank.fill(1, LowRank(numbers(21, INPUTS), torch.block_diag(numbers(HEIGHT, 18), numbers(HEIGHT, 3))))
+    adapters = Adapters(bank, torch.ones(13, dtype=torch.int32), torch.tensor(SLOTS, dtype=torch.int32))
+    found = kernels.linear(numbers(13, INPUTS), weight, norm=Norm(numbers(INPUTS), 1e-5), adapters=adapters)
+    assert hashlib.sha256(found.numpy().tobytes()).hexdigest()[:12] == "ab6c12f51ca9"
 
 
 def test_a_captured_pass_reads_each_batch_s_rows_and_what_is_filled_later(kernels):
