@@ -60,13 +60,8 @@ def load_app(flags: ServeFlags, metrics: Metrics) -> FastAPI:
     plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
     plan += _memory_lines(pipeline)
     if flags.weights_dir:
-        kinds = ["weights"] * engine.live.takes_weights + ["adapters"] * engine.config.enable_lora
-        plan.append(
-            (
-                "Updates",
-                f"{' and '.join(kinds)} from {flags.weights_dir.resolve()}" if kinds else "none on this model path",
-            )
-        )
+        taken = f"{'weights and adapters' if engine.config.enable_lora else 'weights'} from {flags.weights_dir}"
+        plan.append(("Updates", taken if engine.live.takes_weights else "none on this model path"))
     if pipeline.prompts.template is not None:
         plan.append(("Chat", pipeline.conventions.summary))
     if not pipeline.conventions.writes_messages:

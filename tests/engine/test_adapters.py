@@ -89,6 +89,7 @@ def test_room_that_cannot_be_had_and_numbers_that_cannot_be_held_are_refused(tin
         serve(tiny_folder, halved, enable_lora=True).load_adapter(write_adapter(tmp_path, tiny_folder, lora_alpha=1e7))
 
 
+@pytest.mark.filterwarnings("ignore:The following alpha_pattern")  # A pattern matches only whole parts of a name.
 @pytest.mark.parametrize("kernels", [None, reference, triton], ids=["cpu", "reference", "triton"])
 def test_two_adapters_and_the_base_share_steps(kernels, tiny_folder, tmp_path):
     patterned = {
