@@ -1,6 +1,7 @@
 """Random blocks of ggml's types, and tiny GGUF files, by the gguf package's own writer and decoders."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -18,6 +19,11 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}  # K types
 
 def random_blocks(kind, rows, inputs, seed=0):
     """Bytes [rows, blocks, a block's bytes], in which every bit is random. Only blocks of a usual size are kept."""
+    return _random_blocks(kind, rows, inputs, seed).copy()
+
+
+@cache  # Most files have the same tensors, and finding blocks of a usual size is slow.
+def _random_blocks(kind, rows, inputs, seed):
     generator, (block, size) = np.random.RandomState(seed), gguf.GGML_QUANT_SIZES[TYPES[kind]]
     candidates = generator.randint(0, 256, (2**14, size)).astype(np.uint8)
     with np.errstate(all="ignore"):
