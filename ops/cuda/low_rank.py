@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trueodds.ops.cuda.matmul import tile_product
 from trueodds.ops.protocol import Adapters
 from trueodds.ops.reference import DenseBank
 
@@ -66,18 +67,9 @@ def _low_rank(
         return
 
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    real_columns, steps = columns < used_outputs, tl.arange(0, STEP)
-    left = x + rows.to(tl.int64) * depth + steps[None, :]
-    right = matrices + (slot.to(tl.int64) * outputs + columns) * depth + steps[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, used_depth, STEP):
-        remains = steps < used_depth - first
-        total = tl.dot(
-            tl.load(left + first, mask=own & remains[None, :], other=0.0),
-            tl.load(right + first, mask=real_columns & remains[:, None], other=0.0),
-            total,
-            input_precision="ieee",
-        )
+    real_columns = columns < used_outputs
+    left, right = x + rows.to(tl.int64) * depth, matrices + (slot.to(tl.int64) * outputs + columns) * depth
+    total = tile_product(left, own, right, real_columns, used_depth, STEP)
     target = out + rows.to(tl.int64) * outputs + columns
     if EXPANDS:
         total += tl.load(target, mask=own & real_columns, other=0.0).to(tl.float32)

@@ -46,6 +46,30 @@ def tile_of_program(row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple[tl.t
     return band_start + within % height, within // height
 
 
+@triton.jit
+def tile_product(
+    left: tl.tensor,
+    real_rows: tl.tensor,
+    right: tl.tensor,
+    real_columns: tl.tensor,
+    depth: tl.tensor,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """fp32 [R, C]. `left` [R, 1] and `right` [1, C] each point to the first of `depth` numbers."""
+    steps = tl.arange(0, STEP)
+    left, right = left + steps[None, :], right + steps[:, None]
+    total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
+    for first in range(0, depth, STEP):
+        remains = steps < depth - first
+        total = tl.dot(
+            tl.load(left + first, mask=real_rows & remains[None, :], other=0.0),
+            tl.load(right + first, mask=real_columns & remains[:, None], other=0.0),
+            total,
+            input_precision="ieee",
+        )
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     x: tl.tensor,
@@ -64,18 +88,8 @@ def _matmul(
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     real_rows, real_columns = rows < tokens, columns < outputs
 
-    steps = tl.arange(0, STEP)
-    left = x + rows.to(tl.int64) * depth + steps[None, :]
-    right = matrix + columns.to(tl.int64) * depth + steps[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, depth, STEP):
-        remains = steps < depth - first
-        total = tl.dot(
-            tl.load(left + first, mask=real_rows & remains[None, :], other=0.0),
-            tl.load(right + first, mask=real_columns & remains[:, None], other=0.0),
-            total,
-            input_precision="ieee",
-        )
+    left, right = x + rows.to(tl.int64) * depth, matrix + columns.to(tl.int64) * depth
+    total = tile_product(left, real_rows, right, real_columns, depth, STEP)
     if bias is not None:
         total += tl.load(bias + columns, mask=real_columns, other=0.0).to(tl.float32)
     tl.store(out + rows.to(tl.int64) * outputs + columns, total, mask=real_rows & real_columns)
