@@ -35,10 +35,8 @@ class LiveFiles:
 
     def check_unchanged(self, *, opened: bool = False) -> None:
         """Once readers have `opened` them, they may be renamed, replaced or deleted: only writing to one counts."""
-        for file, state in self._states.items():
-            if (file in self._descriptors or not opened) and _state(
-                self._descriptors[file] if opened else file
-            ) != state:
+        for file in self._descriptors if opened else self._states:
+            if _state(self._descriptors[file] if opened else file) != self._states[file]:
                 raise StartupError(f"{file} changed while it was read.")
 
     def _resolved(self, path: Path) -> Path:
