@@ -58,6 +58,7 @@ class Batch:
     output_index: Tensor  # [O], where they are among the T
     loads: Tensor  # [T]: at a span's first token, the slot of the recurrent state before it
     saves: Tensor  # [T]: the slot for the state after each token, or NO_SLOT
+    token_types: Tensor | None = None  # [T]: which text of a pair each belongs to. Only an encoder reads them.
 
 
 def make_batch(

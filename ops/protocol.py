@@ -20,7 +20,7 @@ class ClampedSwiglu:
     limit: float
 
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh"] | ClampedSwiglu
 Arithmetic = Literal["fp32", "bf16", "int8"]
 Forward = Callable[[Batch], Tensor]
 UNIT_EPS = 1e-6  # The delta rule divides a query or a key by sqrt(its squared length + this).
@@ -58,7 +58,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer's causal attention."""
+    """One layer's attention."""
 
     heads: int
     kv_heads: int
@@ -73,6 +73,7 @@ class Attention:
     v_norm: Norm | None = None
     sinks: Tensor | None = None  # fp32 [heads] on the device: one more score in each softmax, with a value of zero.
     shares_kv: bool = False  # It has only queries, and reads the keys and values that an earlier layer stored.
+    causal: bool = True  # Otherwise a token also sees the later ones of its span.
 
     @property
     def qkv_width(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,6 +27,13 @@ from trueodds.ops.protocol import (
 from trueodds.ops.quantized import WeightFormat
 
 _FLOATS_AT_ONCE = 2**25  # Of widened weights or of attention's scores: either, held whole, could fill a card.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -201,15 +209,15 @@ class ReferenceKernels:
     def attend(self, queries: Tensor, attention: Attention, pool: DensePool, layer: int, spans: Spans) -> Tensor:
         out = torch.empty_like(queries)
         first = 0
-        for row, start, length in _pieces(spans, attention.heads):
-            window = attention.window or start + length
-            seen = torch.arange(max(0, start + 1 - window), start + length, device=self.device)
+        for (row, start, length), end in _pieces(spans, attention):
+            window = attention.window or end
+            seen = torch.arange(max(0, start + 1 - window), end, device=self.device)
             stored = pool.layers[layer][spans.block_table[row, seen // BLOCK_SIZE], :, seen % BLOCK_SIZE]
             keys, values = stored.float().unbind(1)
             own = queries[first : first + length].float().view(length, attention.kv_heads, -1, attention.head_dim)
             scores = _cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.soft_cap)
-            distance = seen[-length:, None] - seen
-            scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+            distance = torch.arange(start, start + length, device=self.device)[:, None] - seen
+            scores = scores.masked_fill((distance < 0) & attention.causal | (distance >= window), -torch.inf)
             if attention.sinks is not None:
                 sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, length, 1)
                 scores = torch.cat([scores, sinks], -1)
@@ -254,11 +262,14 @@ class ReferenceKernels:
         return forward
 
 
-def _pieces(spans: Spans, heads: int) -> Iterator[Span]:
+def _pieces(spans: Spans, attention: Attention) -> Iterator[tuple[Span, int]]:
+    """Each with the end of what it sees."""
     for row, start, length in spans.host:
         end = start + length
-        step = max(1, _FLOATS_AT_ONCE // (heads * end))
-        yield from (Span(row, first, min(step, end - first)) for first in range(start, end, step))
+        step = max(1, _FLOATS_AT_ONCE // (attention.heads * end))
+        for first in range(start, end, step):
+            count = min(step, end - first)
+            yield Span(row, first, count), first + count if attention.causal else end
 
 
 def _scan(step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: Tensor, batch: Batch, out: Tensor) -> Tensor:
@@ -300,9 +311,7 @@ def _activate(x: Tensor, activation: Activation | None) -> Tensor:
         return x
     if isinstance(activation, ClampedSwiglu):
         return x * torch.sigmoid(activation.alpha * x)
-    if activation == "sigmoid":
-        return torch.sigmoid(x)
-    return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+    return _ACTIVATIONS[activation](x)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -13,6 +13,10 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 # e**r = 1 + r + r**2 * P(r) on |r| <= ln(2) / 2, where P interpolates at Chebyshev's nodes.
 _P0, _P1, _P2, _P3, _P4 = 0.5, 0.16666578, 0.041666556, 0.008363173, 0.0013926176
+# The normal distribution's integral from 0 to x is x * N(x**2) / D(x**2): a minimax fit, up to where fp32 rounds to 1/2.
+_NORMAL_END = 5.5
+_N0, _N1, _N2, _N3, _N4, _N5 = 0.39894223, 0.033852786, 0.0046772696, 0.00016882716, 6.3521325e-06, 2.2749324e-08
+_D1, _D2, _D3, _D4, _D5 = 0.25152227, 0.028645953, 0.0018844532, 7.3648e-05, 1.1975038e-06
 
 
 @inline
@@ -43,6 +47,16 @@ def tanh(x: Vector) -> Vector:
 @inline
 def silu(x: Vector) -> Vector:
     return x / (exp(-x) + 1.0)
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    """x times the normal distribution's function, which is within 2e-7."""
+    near = minimum(_NORMAL_END, x)
+    square = near * near
+    above = fma(fma(fma(fma(fma(square, _N5, _N4), square, _N3), square, _N2), square, _N1), square, _N0)
+    below = fma(fma(fma(fma(fma(square, _D5, _D4), square, _D3), square, _D2), square, _D1), square, 1.0)
+    return select(x < -_NORMAL_END, 0.0, x * fma(near, above / below, 0.5))
 
 
 @native

@@ -195,9 +195,8 @@ class CpuKernels:
         out, tasks = self._empty(tokens, width), split_into_tasks(attention)
         scratch = self._empty(self.workers.count * tasks.tokens * tasks.group, tasks.stride)
         rule = attention.scale, attention.soft_cap or 0.0, attention.window or UNLIMITED, attention.sinks
-        self._call(
-            run_attend, tokens, AttendCall(queries, out, scratch, *rule, tasks, pool.pages(attention, layer, spans))
-        )
+        pages = pool.pages(attention, layer, spans)
+        self._call(run_attend, tokens, AttendCall(queries, out, scratch, *rule, attention.causal, tasks, pages))
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trueodds.ops.cpu.calls import Floats, address, decode, on_stack
-from trueodds.ops.cpu.elementary import exp, tanh
+from trueodds.ops.cpu.elementary import exp, gelu, tanh
 from trueodds.ops.cpu.formats import PANEL
 from trueodds.ops.cpu.jit import inline, native
 from trueodds.ops.cpu.low_rank import NO_EXPANSION, Expansion, expand
@@ -173,6 +173,12 @@ def _finish(call: MatmulCall, sums: Pointer, row: int, rows: int, expert: int, p
         for index in range(0, rows * width, PANEL):
             store(sums, index, minimum(weight.limit, load(sums, index)))
             store(sums, index + LANES, minimum(weight.limit, maximum(-weight.limit, load(sums, index + LANES))) + 1.0)
+    if weight.gelu:
+        for index in range(0, rows * width, step):
+            store(sums, index, gelu(load(sums, index)))
+    if weight.tanh:
+        for index in range(0, rows * width, step):
+            store(sums, index, tanh(load(sums, index)))
     if weight.linear or weight.gated:
         for index in range(0, rows * width, step):
             values = load(sums, index)

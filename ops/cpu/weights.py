@@ -27,7 +27,7 @@ logger = logging.getLogger("trueodds.engine")
 
 LONGEST_CHUNK = max(SPANS)
 _GELU = 2 * math.sqrt(2 / math.pi)
-_SIGMOID_TERMS = {None: (0.0, 0.0), "silu": (1.0, 0.0), "sigmoid": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
+_SIGMOID_TERMS = {"silu": (1.0, 0.0), "sigmoid": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 
 
 class PackedWeight(NamedTuple):
@@ -49,7 +49,9 @@ class PackedWeight(NamedTuple):
     tallest_tile: int
     widest_tile: int
     gated: int
-    # An activation is sigmoid(linear * x + cubic * x**3), perhaps times x. `linear` is 0 if there is none.
+    gelu: int
+    tanh: int
+    # Any other activation is sigmoid(linear * x + cubic * x**3), perhaps times x. `linear` is 0 if there is none.
     linear: float
     cubic: float
     times_x: int
@@ -122,10 +124,11 @@ def _is_reordered(matrix: Matrix, layout: Layout) -> bool:
     return _is_kept(matrix.parts[0], layout) and _order(matrix.parts[0]) is not None
 
 
-def _activation_terms(activation: Activation | None) -> tuple[float, float, bool, float]:
+def _activation_terms(activation: Activation | None) -> tuple[bool, bool, float, float, bool, float]:
     if isinstance(activation, ClampedSwiglu):
-        return activation.alpha, 0.0, True, activation.limit
-    return *_SIGMOID_TERMS[activation], activation != "sigmoid", 0.0
+        return False, False, activation.alpha, 0.0, True, activation.limit
+    linear, cubic = _SIGMOID_TERMS.get(activation or "", (0.0, 0.0))
+    return activation == "gelu", activation == "tanh", linear, cubic, activation != "sigmoid", 0.0
 
 
 def fits(segment: Segment, matrix: Matrix, layout: Layout) -> bool:

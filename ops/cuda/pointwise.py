@@ -62,11 +62,15 @@ def activated(
     """activation(x) * up, in fp32."""
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":
+        x = capped(x, 1.0)
     elif ACTIVATION == "clamped_swiglu":
         if up is not None:
             # The card's minimum and maximum would turn a NaN into the limit.

@@ -27,6 +27,11 @@ def test_alone_in_chunks_and_in_a_crowd(kernels, fields):
     assert_same_bits(torch.cat(pieces), whole)
 
 
+def test_attention_that_is_not_causal_alone_and_in_a_crowd(kernels):
+    network = Network(kernels, 3, 48, causal=False)
+    assert_same_bits(network.logits((1, 0, 20), (0, 0, 41), (2, 0, 3))[20:61], network.logits((0, 0, 41)))
+
+
 def test_experts_give_a_token_the_same_bits_beside_any_others(kernels):
     rig = Rig(kernels)
     experts, x = rig.experts(6, 3, 40, 24), rig.floats(70, 40)

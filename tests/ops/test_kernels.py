@@ -22,7 +22,7 @@ def test_linear_reads_stacked_parts_of_any_strides(kernels, dtype):
     assert_matches_reference(kernels, compute)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid", None])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", None])
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 def test_linear_fuses_norm_bias_activation_and_residual(kernels, activation, gated):
     def compute(rig):
@@ -90,6 +90,16 @@ def test_attention_in_prefill_and_decode(kernels, shape, fields):
     def compute(rig):
         cache = paged(rig, rig.attention(*shape, **fields), 2, 48)
         return [attend(rig, *cache, (0, 0, 35), (1, 0, 3)), attend(rig, *cache, (1, 3, 5), (0, 35, 1))]
+
+    assert_matches_reference(kernels, compute)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_attention_that_is_not_causal_sees_to_the_end_of_its_span_and_no_further(kernels, window):
+    def compute(rig):
+        cache = paged(rig, rig.attention(2, 2, 32, rotated=0, causal=False, window=window), 3, 272)
+        attend(rig, *cache, (0, 0, 64), (2, 0, 16), scale=torch.nan)
+        return attend(rig, *cache, (0, 0, 50), (1, 0, 261), (2, 0, 1))
 
     assert_matches_reference(kernels, compute)
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from trueodds.ops.cpu import simd
-from trueodds.ops.cpu.elementary import exp, log, tanh
+from trueodds.ops.cpu.elementary import exp, gelu, log, tanh
 from trueodds.ops.cpu.jit import jit
 from trueodds.ops.cpu.target import LANES
 
@@ -30,6 +31,19 @@ def test_exp_and_tanh_are_accurate():
     exps, tanhs = elementary(x)
     np.testing.assert_allclose(exps, np.exp(x.astype(np.float64)), rtol=2**-22)
     np.testing.assert_allclose(tanhs, np.tanh(x.astype(np.float64)), rtol=2**-21)
+
+
+@jit
+def gelu_in_place(x):
+    for at in range(0, x.size, LANES):
+        simd.store_first(x, at, x.size - at, gelu(simd.load_first(x, at, x.size - at, 0.0)))
+
+
+def test_gelu_is_accurate_at_any_size():
+    x = torch.cat([torch.linspace(-8, 8, 100_001), torch.tensor([-3e38, -1e6, 1e6, 1e38, torch.nan])])
+    gelu_in_place(found := x.numpy().copy())
+    error = (torch.from_numpy(found) - torch.nn.functional.gelu(x.double())).abs()
+    assert (error <= 3e-7 * x.abs())[:-1].all() and (found[-5:-3] == 0).all() and np.isnan(found[-1])
 
 
 def test_exp_and_tanh_at_the_edges():
