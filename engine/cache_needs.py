@@ -12,6 +12,7 @@ from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 _SPARE = RESERVED_BLOCKS + 1
 # The share that slots keep beside a very long context that nobody asked for. With less, few sequences could run.
 _KEPT_FOR_SLOTS = 1 / 3
+_STEPS_READY = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class CacheNeeds:
 
     def divide(self, total: int, *, whole_context: bool) -> Capacity:
         """With `whole_context`, the slots give way to it as far as they can."""
+        if self.shape.one_step:  # More blocks would only let more sequences wait with a row.
+            return Capacity(
+                min(total // self.block_bytes, blocks_for(_STEPS_READY * self.step_tokens) + self.sequences + _SPARE)
+            )
         if not self.slot_bytes:
             return Capacity(total // self.block_bytes)
         kept = 0 if whole_context else int(total * _KEPT_FOR_SLOTS)

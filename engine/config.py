@@ -8,6 +8,7 @@ DType = Literal["auto", "bfloat16", "float16", "float32"]
 Device = Literal["auto", "cpu", "cuda"]
 KVCacheDType = Literal["auto", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
+Task = Literal["auto", "generate", "embed", "classify"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class EngineConfig:
 
     model: str  # A hub name, a folder, a GGUF file, or REPO:TAG for one on the hub.
     _: KW_ONLY
+    task: Task = "auto"  # As the checkpoint says.
     revision: str | None = None
     tokenizer: str | None = None  # A hub name or a folder, in place of the model's own.
     trust_remote_code: bool = False
@@ -37,6 +39,10 @@ class EngineConfig:
     enable_lora: bool = False
     max_loras: int = 6  # As many as TRL's asynchronous trainers keep loaded.
     max_lora_rank: int = 16
+
+    @property
+    def pools(self) -> bool:
+        return self.task in ("embed", "classify")
 
     @property
     def weight_quantization(self) -> Quantization | None:

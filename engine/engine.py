@@ -1,10 +1,9 @@
 """The engine: a loaded model, and the step that advances all its sequences."""
 
-import secrets
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
@@ -12,20 +11,20 @@ import torch
 
 from trueodds.engine.backend import Backend, choose_backend
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
-from trueodds.engine.checkpoint.token_bytes import read_token_bytes
+from trueodds.engine.checkpoint.pooling import Vector
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import EngineStopped, StartupError
 from trueodds.engine.events import Completion, EngineStats, TokenEvent, WeightVersion
 from trueodds.engine.fingerprint import engine_fingerprint, followed, start_digest
-from trueodds.engine.heap import uncollected
 from trueodds.engine.host import usable_cores
+from trueodds.engine.intake import Intake
 from trueodds.engine.live_weights import LiveWeights, Update
 from trueodds.engine.loop import StepLoop
 from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
 from trueodds.engine.models.loader import Footprint, load_model
+from trueodds.engine.models.pooler import Pooler
 from trueodds.engine.models.protocol import Capacity, Model
-from trueodds.engine.offload import give_way
-from trueodds.engine.request import Adapter, Params, Prompts, Request, requests_for
+from trueodds.engine.request import POOLED, Adapter, Params, Prompts, Request, requests_for
 from trueodds.engine.runner import Runner
 from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.emitted import Emitted
@@ -35,21 +34,13 @@ from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.engine.scheduling.snapshots import Snapshots
 from trueodds.engine.scheduling.speculation import Drafter
 from trueodds.engine.scheduling.windows import Windows
-from trueodds.sampling.banned import Bans
-from trueodds.sampling.conversions import token_ids
-from trueodds.sampling.errors import InvalidRequest, SteeringFault
-from trueodds.sampling.healing import Opening, Overlap
-from trueodds.sampling.noise import stream_key
+from trueodds.sampling.errors import InvalidRequest
 from trueodds.sampling.params import SamplingParams
-from trueodds.sampling.processors.chain import ProcessorChain
-from trueodds.sampling.steering import Masks, Steering
-from trueodds.sampling.token_texts import TokenTexts
 
 # Rows that a step computes while it waits for the weights, per byte of a weight. Low, so drafts cost little anywhere.
 _ROWS_PER_WEIGHT_BYTE = 2.5
 # Multiply-adds a second, as a first guess. The pacer corrects it within a few steps.
 _CPU_SPEED, _GPU_SPEED = 1e11, 1e14
-_UNHEALED = Opening((), b"")
 
 
 class Engine:
@@ -64,8 +55,9 @@ class Engine:
         self.config = config
         report(f"Fetching {config.model}")
         self.checkpoint = checkpoint = Checkpoint.open(
-            config.model, config.revision, config.trust_remote_code, config.tokenizer
+            config.model, config.revision, config.trust_remote_code, config.tokenizer, config.task
         )
+        self.task, config = checkpoint.task, replace(config, task=checkpoint.task)
         self._file_digests = start_digest(checkpoint.files)  # While the back end is imported.
         context = context_length(config, checkpoint)
         dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
@@ -80,10 +72,13 @@ class Engine:
             model, footprint, tuned = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
             self.live = LiveWeights(config, checkpoint, tuned)
             adapters = self.live.adapters
+            pooler = Pooler(checkpoint, model, backend.kernels) if checkpoint.pooling else None
+            self.vector_size = pooler.width if pooler else 0
             weights = describe_weights(checkpoint, backend.kernels, footprint)
+            weights += checkpoint.pooling.describe(self.vector_size) if checkpoint.pooling else []
             self.plan = plan = make_plan(config, backend, model, context, weights, adapters.nbytes if adapters else 0)
             report("Warming up")
-            runner = Runner(model, backend, plan, checkpoint.token_limit, adapters)
+            runner = Runner(model, backend, plan, checkpoint.token_limit, adapters, pooler)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError("Too little memory for this model: try a smaller one, or a smaller KV cache.") from error
         # Where torch only moves a few rows, its own threads would fight the kernels'.
@@ -91,7 +86,8 @@ class Engine:
 
         self.dtype = cast(torch.dtype, backend.kernels.held_format(dtype))  # An old card has no bfloat16.
         self.vocab_size, self.shares_prefixes = model.vocab_size, model.paged
-        self._formats = backend, model, dtype, config.weight_quantization
+        self._formats = backend, model, dtype, config.weight_quantization, self.task
+        self._intake = Intake(checkpoint, model, plan.max_model_len, adapters)
         balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
         speed = _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED
         self.pacer = Pacer(_guess_prices(model, footprint, balance, speed))
@@ -145,40 +141,27 @@ class Engine:
         self, prompts: Prompts, params: Params, cache_salt: str = "", *, adapter: Adapter | None = None
     ) -> list[Completion]:
         """Runs the prompts to their ends. The result has each prompt's `n` choices in turn."""
-        sequences = self.prepare(requests_for(prompts, params, cache_salt, adapter))
-        events: list[list[TokenEvent]] = [[] for _ in sequences]
-        try:
-            self.add(sequences)
-            while self.busy:
-                for _, event in self.step():
-                    events[event.index].append(event)
-        except BaseException:
-            self.reset()
-            raise
-        return [Completion.fold(own) for own in events]
+        return [Completion.fold(own) for own in self._run(requests_for(prompts, params, cache_salt, adapter))]
+
+    def pool(self, prompts: Prompts, token_types: Prompts | None = None) -> list[Vector]:
+        """Each prompt's embedding, or its classifier's logits. Raises InvalidRequest."""
+        types = [()] * len(prompts) if token_types is None else token_types
+        if len(types) != len(prompts):
+            raise InvalidRequest(f"There are {len(prompts)} prompts but {len(types)} token_types.", "token_types")
+        requests = [Request(it, POOLED, pooled_from=0, token_types=own) for it, own in zip(prompts, types, strict=True)]
+        vectors = []
+        for [event] in self._run(requests):
+            if event.vector is None or self.checkpoint.pooling is None:
+                raise InvalidRequest(f"prompts[{event.index}]: {event.error}", "prompt")
+            vectors.append(self.checkpoint.pooling.finish(event.vector))
+        return vectors
 
     def stats(self) -> EngineStats:
         return self._loop.scheduler.stats()
 
     def prepare(self, requests: Items[Request]) -> list[Sequence]:
         """Checks the requests and builds their sequences, numbered in turn, on any thread. Raises InvalidRequest."""
-        sequences: list[Sequence] = []
-        shared: dict[int, tuple[Masks, frozenset[int]]] = {}  # Thousands of prompts may have the same params.
-        overlap_of = cache(self._overlap)
-        for request in requests:
-            params = request.params
-            openings = request.openings or [_UNHEALED] * params.n
-            checked = {stem: self._checked(request, stem) for stem in dict.fromkeys(it.stem for it in openings)}
-            if id(params) not in shared:
-                shared[id(params)] = self._masks_and_stops(params)
-            masks, stop_ids = shared[id(params)]
-            seed = secrets.randbits(63) if params.seed is None else params.seed
-            for choice, (stem, overlap) in enumerate(openings):
-                give_way()
-                steering = Steering(masks, self._processors(params, seed, choice), overlap_of(masks, overlap))
-                limits, key = (self.plan.max_model_len, self.vocab_size), stream_key(seed, choice)
-                sequences.append(Sequence(len(sequences), checked[stem], steering, key, stop_ids, *limits))
-        return sequences
+        return self._intake.sequences(requests)
 
     def add(self, sequences: Items[Sequence]) -> None:
         self._loop.scheduler.add(sequences)
@@ -204,62 +187,25 @@ class Engine:
         """
         self._loop.reset()
 
-    def _checked(self, request: Request, stem: tuple[int, ...]) -> Request:
-        """With its tokens and the `stem` copied as a list of plain ints."""
-        prompt, limit = uncollected([*token_ids("prompt", request.tokens), *stem]), self.plan.max_model_len
-        if len(prompt) == 0:
-            raise InvalidRequest("The prompt is empty: it has no tokens.", "prompt")
-        if len(prompt) + (request.params.max_tokens != 0) > limit:
-            raise InvalidRequest(
-                f"This model's maximum context length is {limit} tokens. However, the prompt has {len(prompt)} tokens"
-                + (", which leaves none for the reply." if len(prompt) == limit else "."),
-                "prompt",
-                "context_length_exceeded",
-            )
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < self.vocab_size:
-                raise InvalidRequest(f"prompt has token id {token}; ids run from 0 to {self.vocab_size - 1}.", "prompt")
-        if (ids := request.endings) is not None and not (len(ids) and 0 <= ids.min() <= ids.max() < self.vocab_size):
-            raise InvalidRequest(f"endings must hold at least one id, from 0 to {self.vocab_size - 1}.", "prompt")
-        if request.adapter is not None and not (self.live.adapters and self.live.adapters.holds(request.adapter)):
-            raise InvalidRequest("adapter must come from this engine's load_adapter.", "adapter")
-        return replace(request, tokens=prompt)
-
-    def _masks_and_stops(self, params: SamplingParams) -> tuple[Masks, frozenset[int]]:
-        params.check_token_ids(self.vocab_size)
-        endings = self.checkpoint.eos_token_ids
-        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else endings)
-        ban = self._bans.of(params.banned_text, params.textless_token_ids) if params.banned_text else None
-        return Masks(params, self.vocab_size, endings, self.checkpoint.token_limit, ban), stop_ids
-
-    def _overlap(self, masks: Masks, overlap: bytes) -> Overlap | None:
+    def _run(self, requests: list[Request]) -> list[list[TokenEvent]]:
+        """The events of each of their sequences."""
+        sequences = self.prepare(requests)
+        events: list[list[TokenEvent]] = [[] for _ in sequences]
         try:
-            return Overlap(overlap, self._token_texts, masks.ban, masks.params.grammar, give_way) if overlap else None
-        except SteeringFault as fault:
-            raise InvalidRequest(str(fault), "token_healing") from None
-
-    @cached_property
-    def _bans(self) -> Bans:
-        """Made at first need, as is the next."""
-        return Bans(self._token_texts)
-
-    @cached_property
-    def _token_texts(self) -> TokenTexts:
-        if (backend := getattr(self.checkpoint.tokenizer, "backend_tokenizer", None)) is None:
-            raise InvalidRequest("banned_text needs a model with a tokenizer.json.", "banned_text")
-        bytes_of, special_id_of, _ = read_token_bytes(backend, self.vocab_size)
-        return TokenTexts(bytes_of[: self.vocab_size], special_id_of.values())
-
-    def _processors(self, params: SamplingParams, seed: int, choice: int) -> ProcessorChain | None:
-        if not params.logits_processors:
-            return None
-        # A greedy request repeats without a seed, so its processors must too.
-        seed = 0 if params.greedy and params.seed is None else seed
-        return ProcessorChain(params.logits_processors, self.checkpoint.tokenizer, seed, choice)
+            self.add(sequences)
+            while self.busy:
+                for _, event in self.step():
+                    events[event.index].append(event)
+        except BaseException:
+            self.reset()
+            raise
+        return events
 
     def _warm_up(self) -> None:
         """Runs each kernel once, so that no request waits for a compiler."""
-        if self.plan.max_model_len > 4:
+        if self.task != "generate":
+            self._run([Request(self.checkpoint.sample_ids[-self.plan.max_model_len :], POOLED, pooled_from=0)])
+        elif self.plan.max_model_len > 4:
             plain = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
             shaped = replace(plain, n=2, temperature=1, top_k=5, top_p=0.9, logprobs=2, prompt_logprobs=1)
             # The second prompt diverges from the first inside a block, so that the block copy runs too.

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trueodds.sampling.results import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "error"]
@@ -32,6 +35,7 @@ class TokenEvent:
     prompt_logprobs: Sequence[TokenLogprobs] | None = None
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache. The same on all of a sequence's events.
     weight_version: WeightVersion = FIRST_WEIGHTS  # Of its token and its prompt's scores, and of all that they read.
+    vector: NDArray[np.float32] | None = None  # From a model that pools, before it is cut or normalised.
 
 
 @dataclass(frozen=True)

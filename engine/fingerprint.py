@@ -25,7 +25,7 @@ _READ_BYTES = 2**23  # After each read a thread must win the GIL back, so they s
 
 
 def engine_fingerprint(
-    file_digests: list[str], backend: "Backend", model: Model, dtype: torch.dtype, quantization: str | None
+    file_digests: list[str], backend: "Backend", model: Model, dtype: torch.dtype, quantization: str | None, task: str
 ) -> str:
     """Where all processors give the same bits, they get the same fingerprint."""
     kernels = backend.kernels
@@ -34,7 +34,7 @@ def engine_fingerprint(
         [source_digest(file) for file in (__file__, ops.__file__, sampling.__file__)],
         [version(name).partition("+")[0] for name in _LIBRARIES],  # After a + comes the build, such as cpu.
         file_digests,
-        (dtype, quantization, kernels.kv_dtype, kernels.batch_invariant, model.kernels_only, model.paged),
+        (task, dtype, quantization, kernels.kv_dtype, kernels.batch_invariant, model.kernels_only, model.paged),
         portable or (backend.name, backend.arithmetic, torch.__version__, _processor(kernels.device)),
     )
 

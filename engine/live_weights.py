@@ -63,7 +63,7 @@ class LiveWeights:
         files = LiveFiles(within)
         with _refusing(), explained(f"Cannot use the weights in {path}"):
             if self._tuned is None:
-                raise Unsupported("only a model on the tuned path takes new weights. Restart with them")
+                raise Unsupported("only a model that generates on the tuned path takes new weights. Restart with them")
             checkpoint = open_update(self._served, path, files)
             self._check_width(checkpoint.weights.dtype, self._tuned.decoder.kernels)
             self._tuned.inspect(checkpoint)

@@ -2,6 +2,8 @@
 
 import time
 
+import numpy as np
+
 from trueodds.engine.runner import Launch, Runner
 from trueodds.engine.scheduling.emitted import Emitted
 from trueodds.engine.scheduling.scheduler import Scheduler
@@ -54,9 +56,11 @@ class StepLoop:
         scheduler.learn(schedule, self._begun - begun, launch.drawing)
         plain, others = scheduler.accept_decodes(schedule.decodes, samples)
         self._emitted.parts += scheduler.accept_scores(schedule, scored), plain
+        if launch.vectors is not None:
+            self._emitted.parts.append(scheduler.accept_vectors(schedule, launch.vectors.wait().view(np.float32)))
         drawn = others + drawn
         while drawn:  # Once more for each drafted token that comes true.
             events, further = scheduler.accept_tokens(drawn)
             self._emitted.parts.append(events)
             drawn = self._runner.draw_drafted(launch, further) if further else []
-        scheduler.commit([*(draw for draw, _ in others), *schedule.draws], schedule.scored_only)
+        scheduler.commit([*(draw for draw, _ in others), *schedule.draws], schedule.ending)

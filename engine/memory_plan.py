@@ -9,7 +9,7 @@ import torch
 from trueodds.engine.backend import Backend
 from trueodds.engine.cache_needs import CacheNeeds
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
-from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization
+from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization, Task
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.loader import Footprint
@@ -53,6 +53,7 @@ class MemoryPlan:
 
 def check_config(config: EngineConfig) -> None:
     kinds = {
+        "task": Task,
         "device": Device,
         "dtype": DType,
         "quantization": Quantization,
@@ -100,6 +101,7 @@ def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, fo
             remedy += " or EngineConfig.quantization=int8"
         raise StartupError(f"{sizes}: try {remedy}.")
     if footprint.sizes is not None:
+        _batch_limits(config, device, footprint.sizes, context)  # Its refusal has nothing to do with memory.
         try:
             _divide_memory(config, kernels, footprint.sizes, context, free - weight_bytes)
         except StartupError as error:
@@ -117,14 +119,15 @@ def make_plan(
     """Call it with the weights loaded and the adapters' room allocated, so that what is free is free for the cache."""
     kernels = backend.kernels
     on_cpu = kernels.device.type == "cpu"
-    defaults, tokens, sequences = _batch_limits(config, kernels.device)
+    defaults, tokens, sequences = _batch_limits(config, kernels.device, model, context)
     free = _free_bytes(config, kernels.device)
     if on_cpu and (free := free - adapter_bytes) < 0:  # Their pages are not touched yet.
         raise StartupError(TOO_MANY_ADAPTERS)
     needs, capacity = _divide_memory(config, kernels, model, context, free)
     fits, sequences = needs.longest(capacity), min(sequences, needs.most_sequences(capacity))
 
-    speculation = config.speculation and on_cpu and model.kernels_only and model.paged and not backend.overlap
+    drafts = config.speculation and not config.pools
+    speculation = drafts and on_cpu and model.kernels_only and model.paged and not backend.overlap
     card = "cpu" if on_cpu else torch.cuda.get_device_name(kernels.device)
     shortened = f" (the model has {context:,}; a larger KV cache would hold more)" if fits < context else ""
     summary = (
@@ -143,7 +146,7 @@ def make_plan(
     host_bytes = capacity.blocks * BLOCK_SIZE * _SCORE_BYTES
     if on_cpu:
         cache_bytes = capacity.blocks * needs.block_bytes + (capacity.pages + capacity.states) * needs.slot_bytes
-        host_bytes = cache_bytes + adapter_bytes + _working_bytes(config, kernels.device, model)
+        host_bytes = cache_bytes + adapter_bytes + _working_bytes(config, kernels.device, model, context)
     length = min(context, fits)
     return MemoryPlan(length, sequences, tokens, defaults.score_rows, capacity, speculation, summary, host_bytes)
 
@@ -164,17 +167,23 @@ def _describe_adapters(config: EngineConfig, size: int) -> str:
     return f"up to {config.max_loras} of rank {config.max_lora_rank}, in at most {size_text(size)}"
 
 
-def _batch_limits(config: EngineConfig, device: torch.device) -> tuple[_Defaults, int, int]:
+def _batch_limits(config: EngineConfig, device: torch.device, model: Sizes, context: int) -> tuple[_Defaults, int, int]:
     """With a step's most tokens and sequences."""
     defaults = _CPU if device.type == "cpu" else _GPU
-    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0)
+    least = context if model.cache_shape.one_step else 0
+    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0, least)
+    if tokens < least:
+        raise StartupError(
+            f"This model reads each input in one step, so EngineConfig.max_num_batched_tokens must be at least its "
+            f"context of {context}. Raise it, or lower EngineConfig.max_model_len."
+        )
     return defaults, tokens, config.max_num_seqs or min(defaults.sequences, tokens)
 
 
-def _working_bytes(config: EngineConfig, device: torch.device, model: Sizes) -> int:
+def _working_bytes(config: EngineConfig, device: torch.device, model: Sizes, context: int) -> int:
     """A step's logits and activations, generously."""
-    defaults, tokens, sequences = _batch_limits(config, device)
-    logits = max(sequences, defaults.score_rows) * model.vocab_size
+    defaults, tokens, sequences = _batch_limits(config, device, model, context)
+    logits = 0 if config.pools else max(sequences, defaults.score_rows) * model.vocab_size
     return 4 * (defaults.words_per_logit * logits + 24 * tokens * model.hidden_size)
 
 
@@ -182,10 +191,10 @@ def _divide_memory(
     config: EngineConfig, kernels: Kernels[Any, Any], model: Sizes, context: int, free: int
 ) -> tuple[CacheNeeds, Capacity]:
     on_cpu = kernels.device.type == "cpu"
-    _, tokens, sequences = _batch_limits(config, kernels.device)
+    _, tokens, sequences = _batch_limits(config, kernels.device, model, context)
     beside_kv = model.hidden_size * kernels.dtype.itemsize + _SCORE_BYTES * on_cpu
     needs = CacheNeeds(model.cache_shape, model.paged, beside_kv, context, tokens, sequences, config.max_num_seqs)
-    working = _working_bytes(config, kernels.device, model)
+    working = _working_bytes(config, kernels.device, model, context)
     if config.kv_cache_memory is not None:
         if (total := config.kv_cache_memory) > free:
             raise StartupError(

@@ -13,6 +13,8 @@ from trueodds.sampling.params import SamplingParams
 
 Prompts = Sequence[Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams]  # One for all prompts, or one for each.
+# For a model that pools: no token is drawn, and none is scored.
+POOLED = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_from=2**31 - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,12 @@ class Request:
     endings: NDArray[np.int32] | None = None
     openings: Sequence[Opening] = ()  # For a healed prompt, one for each choice. Its stem follows `tokens`.
     scored_from: int | None = None  # In place of `prompt_logprobs_from`, so that any prompts can share their params.
+    pooled_from: int | None = None  # Asks for a vector, with the params POOLED. Earlier tokens are only read.
+    token_types: Sequence[int] = ()  # For each token, which text of a pair it belongs to. Empty is all 0.
+
+    @property
+    def pools(self) -> bool:
+        return self.pooled_from is not None
 
     @property
     def first_scored(self) -> int:

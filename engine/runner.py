@@ -1,8 +1,8 @@
-"""Runs a scheduled step on the device: forward pass, scores, draws. It reads sequences, and changes none."""
+"""Runs a scheduled step on the device: forward pass, pooling, scores, draws. It reads sequences, and changes none."""
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trueodds.engine.backend import Backend
 from trueodds.engine.memory_plan import MemoryPlan
+from trueodds.engine.models.pooler import Pooler
 from trueodds.engine.models.protocol import Model
 from trueodds.engine.models.tuned.adapters import AdapterSlots
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER
@@ -24,7 +25,7 @@ from trueodds.ops.batch import HostSpans, make_batch
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
 from trueodds.ops.protocol import Forward
 from trueodds.ops.state import StateTable
-from trueodds.ops.transfer import upload
+from trueodds.ops.transfer import Download, upload
 from trueodds.sampling.errors import SteeringFault
 from trueodds.sampling.protocol import Draws, PendingSamples, Targets
 from trueodds.sampling.results import Samples
@@ -60,6 +61,7 @@ class Launch:
     first_decode: int = 0  # From this row of the logits on come the decodes', and then the draws'.
     offsets: dict[Sequence, int] = field(default_factory=dict)  # From a draw's position to its row of the logits.
     drawn: _PendingDraws = _NO_DRAWS
+    vectors: Download | None = None  # A row of fp32 for each of the schedule's pools.
 
 
 class Runner:
@@ -70,8 +72,9 @@ class Runner:
         plan: MemoryPlan,
         token_limit: int | None,
         adapters: AdapterSlots[Any, Any] | None = None,
+        pooler: Pooler[Any, Any] | None = None,
     ) -> None:
-        self._model = model
+        self._model, self._pooler = model, pooler
         self._device = backend.kernels.device
         self._score_rows = plan.score_rows
         # The last row belongs to no sequence: padded batches use it.
@@ -105,6 +108,9 @@ class Runner:
             self._pools.pages.copy_blocks(schedule.page_copies)
         if schedule.work.tokens:
             self._forward(schedule.decodes, schedule.chunks)
+        if self._pooler and (pools := schedule.pools):
+            vectors = self._pooler(self._hidden, [it.slots for it in pools], [it.sequence.pooled.start for it in pools])
+            launch.vectors = Download(vectors.view(torch.int32))
         drawn = _after(schedule.decodes.slots, [it for draw in schedule.draws for it in draw.slots])
         slices = slices_of(schedule.scores, self._score_rows)
         for own in slices:
@@ -181,6 +187,9 @@ class Runner:
             [chunk.states for chunk in chunks if chunk.states],
             decodes.states,
         )
+        if any(chunk.token_types for chunk in chunks):
+            types = [it for chunk in chunks for it in chunk.token_types or [0] * len(chunk.token_ids)]
+            batch = replace(batch, token_types=upload(self._device, np.array(types, np.int32))[0])
         if decodes or PLACEHOLDER in token_ids:
             drawn = self._table.last_token.device.view(-1).index_select(0, batch.tokens.rows)
             torch.where(batch.token_ids == PLACEHOLDER, drawn, batch.token_ids, out=batch.token_ids)

@@ -14,7 +14,7 @@ import typer
 from pydantic import ByteSize, Field, TypeAdapter
 
 from trueodds.engine import LogprobsMode, StartupError
-from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization
+from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization, Task
 from trueodds.server.config import Limits, ServerConfig
 from trueodds.server.text.dates import parse_date
 
@@ -130,6 +130,9 @@ class EngineFlags:
 class PipelineFlags(EngineFlags):
     """For the commands that answer requests."""
 
+    task: Annotated[
+        Task, _model("generate, embed, classify, or auto for what the checkpoint is made for.", metavar="TASK")
+    ] = EngineConfig.task
     served_model_name: Annotated[str | None, _model("The model's name in the API. Default: MODEL.", metavar="NAME")] = (
         None
     )
@@ -199,7 +202,9 @@ class PipelineFlags(EngineFlags):
     max_json_depth: Annotated[int, _limit("Levels of JSON nesting.", max=200, **_COUNT)] = Limits.max_json_depth
     max_json_items: Annotated[int, _limit("Strings, arrays and objects in a body.", **_COUNT)] = Limits.max_json_items
     max_n: Annotated[int, _limit("n, and best_of.", **_COUNT)] = Limits.max_n
-    max_choices: Annotated[int, _limit("Prompts × n.", **_COUNT)] = Limits.max_choices
+    max_choices: Annotated[int, _limit("Prompts × n; inputs to embed, rank or classify.", **_COUNT)] = (
+        Limits.max_choices
+    )
     max_stop_strings: Annotated[int, _limit("Stop strings in a request.", **_COUNT)] = Limits.max_stop_strings
     max_stop_length: Annotated[int, _limit("Characters in a stop, bad word or banned string.", **_COUNT)] = (
         Limits.max_stop_length
@@ -409,7 +414,7 @@ class PerplexityFlags(EngineFlags):
     ] = False
 
     def engine_config(self) -> EngineConfig:
-        return self._fill(EngineConfig, max_model_len=self.window, speculation=False)
+        return self._fill(EngineConfig, task="generate", max_model_len=self.window, speculation=False)
 
 
 _both, _second = _panel("Both models"), _panel("MODEL_B alone")

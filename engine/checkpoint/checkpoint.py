@@ -11,7 +11,8 @@ from transformers.configuration_utils import PreTrainedConfig
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from trueodds.engine.checkpoint.failures import Unsupported, explained
-from trueodds.engine.checkpoint.hub import find_model, find_tokenizer, has_tokenizer, small_files
+from trueodds.engine.checkpoint.hub import fetch_modules, find_model, find_tokenizer, has_tokenizer, small_files
+from trueodds.engine.checkpoint.pooling import Pooling
 from trueodds.engine.checkpoint.quantized.methods import decoded
 from trueodds.engine.checkpoint.settings import (
     quantization_settings,
@@ -21,13 +22,20 @@ from trueodds.engine.checkpoint.settings import (
     rope_switch,
     stated_eos_ids,
 )
-from trueodds.engine.checkpoint.tokenizer import read_tokenizer
+from trueodds.engine.checkpoint.task import gguf_pooling, read_pooling, read_task
+from trueodds.engine.checkpoint.tokenizer import fold_case, read_tokenizer
 from trueodds.engine.checkpoint.weights import Backend, Weights, weight_files
+from trueodds.engine.config import Task
 
 logger = logging.getLogger("trueodds.engine")
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.
+# These count positions from after the padding token's id.
+_LIKE_ROBERTA = {
+    *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert", "mpnet", "longformer"),
+    *("data2vec-text", "ibert", "luke", "xmod"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,20 +49,44 @@ class Checkpoint:
     stated_eos_ids: frozenset[int]
     weights: Weights
     trust_remote_code: bool
+    pooling: Pooling | None  # None if it generates.
 
     @classmethod
     def open(
-        cls, model: str, revision: str | None = None, trust_remote_code: bool = False, tokenizer: str | None = None
+        cls,
+        model: str,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        tokenizer: str | None = None,
+        task: Task = "auto",
     ) -> "Checkpoint":
         """Takes a path or a hub name, and downloads what is missing. `tokenizer` names another for that part."""
+
+        def vet(folder: Path) -> None:
+            if (own := read_task(folder, config := read_config(folder, trust_remote_code), task)) != "generate":
+                read_pooling(folder, config, own)
+
         other = None if tokenizer is None else find_tokenizer(tokenizer, with_code=trust_remote_code)
-        path = find_model(
-            model, revision, with_code=trust_remote_code, vet=lambda found: read_config(found, trust_remote_code)
-        )
-        opened = (_open_folder if path.is_dir() else _open_gguf)(model, path, trust_remote_code, other)
+        path = find_model(model, revision, with_code=trust_remote_code, vet=vet)
+        opened = (_open_folder if path.is_dir() else _open_gguf)(model, path, trust_remote_code, other, task)
         if other is None:
             return opened
         return replace(opened, files=[*small_files(other, with_code=trust_remote_code), *opened.files])
+
+    @property
+    def task(self) -> Task:
+        """Never "auto"."""
+        return "generate" if self.pooling is None else "classify" if self.pooling.labels else "embed"
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether its head is a language model's."""
+        return self.pooling is None or bool(self.pooling.answers)
+
+    @property
+    def sample_ids(self) -> list[int]:
+        """An input that any model takes, with the tokens that it expects around a text."""
+        return (self.tokenizer and self.tokenizer.encode("a")) or [0]
 
     @property
     def folder(self) -> Path:
@@ -89,12 +121,17 @@ class Checkpoint:
         for rope in rope_settings(self.text_config):
             if rope.get("rope_type") == "yarn" and rope.get("factor"):
                 lengths.append(rope["original_max_position_embeddings"] * rope["factor"])
-        return int(max(lengths))
+        skipped = (self.config.pad_token_id or 0) + 1 if self.config.model_type in _LIKE_ROBERTA else 0
+        return int(max(lengths)) - skipped
 
     @property
     def default_positions(self) -> int:
-        """The context unless one is asked for. It ends at LongRoPE's switch, past which the model runs unbatched."""
-        return min(self.max_positions, rope_switch(self.text_config) or self.max_positions)
+        """The context unless one is asked for. It ends at LongRoPE's switch, past which the model runs unbatched.
+
+        For a model that pools, it is where sentence-transformers would cut a text.
+        """
+        trained = (self.pooling.max_length or getattr(self.tokenizer, "model_max_length", 0)) if self.pooling else 0
+        return int(min(filter(None, (self.max_positions, rope_switch(self.text_config), trained))))
 
 
 def open_weights(folder: Path, config: PreTrainedConfig, backend: Backend) -> Weights:
@@ -108,18 +145,29 @@ def open_weights(folder: Path, config: PreTrainedConfig, backend: Backend) -> We
     return weights
 
 
-def _open_folder(name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
-    config = read_config(folder, trust_remote_code)
+def _open_folder(
+    name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None, task: Task
+) -> Checkpoint:
+    config, pooling = read_config(folder, trust_remote_code), None
+    if task == "classify" or read_task(folder, config, task) != "generate":
+        fetch_modules(name, folder)
+        pooling = read_pooling(folder, config, read_task(folder, config, task))
     weights = open_weights(folder, config, "mmap")
     generation, source = read_object(folder / "generation_config.json"), other_tokenizer or folder
     tokenizer = read_tokenizer(source, config, trust_remote_code) if has_tokenizer(source) else None
-    files = [*small_files(folder, with_code=trust_remote_code), *weight_files(folder)]
+    if tokenizer is not None and pooling and pooling.lower_case:
+        fold_case(tokenizer)
+    files = [
+        *small_files(folder, with_code=trust_remote_code),
+        *weight_files(folder),
+        *(pooling.files if pooling else ()),
+    ]
     return Checkpoint(
-        name, folder, files, config, tokenizer, generation, stated_eos_ids(folder), weights, trust_remote_code
+        name, folder, files, config, tokenizer, generation, stated_eos_ids(folder), weights, trust_remote_code, pooling
     )
 
 
-def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: Path | None) -> Checkpoint:
+def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: Path | None, task: Task) -> Checkpoint:
     # Imported here, so that other starts do not pay for it.
     from trueodds.engine.checkpoint.gguf import config as settings
     from trueodds.engine.checkpoint.gguf.header import Header
@@ -140,5 +188,5 @@ def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: 
                 logger.warning(
                     "%s spells %.0f%% of the ids otherwise than %s does.", other_tokenizer, 100 * share, file
                 )
-    generation = settings.generation_config(header)
-    return Checkpoint(name, file, header.files, config, tokenizer, generation, eos, weights, trust_remote_code)
+    generation, pooling = settings.generation_config(header), gguf_pooling(file, header.metadata, task)
+    return Checkpoint(name, file, header.files, config, tokenizer, generation, eos, weights, trust_remote_code, pooling)

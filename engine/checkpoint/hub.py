@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from trueodds.engine.checkpoint.failures import explained, one_line
 from trueodds.engine.checkpoint.weights import WEIGHT_NAMES, weight_files
@@ -24,6 +24,13 @@ _SMALL_FILES = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*",
+)
+_MODULE_LIST = "modules.json"  # sentence-transformers', as are the next.
+_MODULE_FILES = (
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",
+    *(f"[0-9]*_Dense*/{name}" for name in WEIGHT_NAMES),
 )
 # What is published beside a model as GGUF: its image encoder, its draft models, its importance matrix.
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-")
@@ -61,7 +68,7 @@ def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callab
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(cached, str) and _is_complete(Path(cached).parent, with_code):
             return Path(cached).parent
-        folder = _download(model, revision, _small_patterns(with_code))
+        folder = _download(model, revision, [*_small_patterns(with_code), _MODULE_LIST, *_MODULE_FILES])
         vet(folder)
         # The weights come last, so that a cache that has them has the rest too.
         for name in WEIGHT_NAMES:
@@ -70,6 +77,16 @@ def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callab
             if weight_files(folder, (name,)):
                 break
         return folder
+
+
+def fetch_modules(model: str, folder: Path) -> None:
+    """Adds sentence-transformers' files to a cached model: transformers leaves them out. It asks the hub only once."""
+    commit = folder.name
+    if _local(model) or try_to_load_from_cache(model, _MODULE_LIST, revision=commit) is not None:
+        return
+    with suppress(StartupError, errors.EntryNotFoundError, OSError):  # Without the list, the caller warns.
+        _download(model, commit, list(_MODULE_FILES))
+        hf_hub_download(model, _MODULE_LIST, revision=commit)  # Unlike a snapshot, it records that a file is absent.
 
 
 def find_tokenizer(name: str, *, with_code: bool) -> Path:

@@ -11,11 +11,9 @@ from transformers.models.auto.configuration_auto import AutoConfig
 from trueodds.engine.checkpoint.failures import explained
 from trueodds.engine.errors import StartupError
 
-_OTHER_TASKS = ("Classification", "QuestionAnswering", "RewardModel", "MaskedLM")
 
-
-def read_object(file: Path, *, for_transformers: bool = False) -> dict[str, Any]:
-    """Empty if there is no such file. One that transformers reads too must be in the only encoding that it takes."""
+def read_json(file: Path, *, for_transformers: bool = False) -> object:
+    """One that transformers reads too must be in the only encoding that it takes."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -25,8 +23,13 @@ def read_object(file: Path, *, for_transformers: bool = False) -> dict[str, Any]
         return fields
 
     with explained(f"{file} is not valid JSON" + " in UTF-8 without a byte-order mark" * for_transformers):
-        data = file.read_bytes() if file.is_file() else b"{}"
-        content = json.loads(data.decode() if for_transformers else data, object_pairs_hook=unique)
+        data = file.read_bytes()
+        return json.loads(data.decode() if for_transformers else data, object_pairs_hook=unique)
+
+
+def read_object(file: Path, *, for_transformers: bool = False) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    content = read_json(file, for_transformers=for_transformers) if file.is_file() else {}
     if not isinstance(content, dict):
         raise StartupError(f"{file} must hold a JSON object.")
     return content
@@ -42,12 +45,6 @@ def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
     with explained(f"Cannot use {file}"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         check_rope(stated.get("text_config") or stated, config.get_text_config(decoder=True), file)
-    # transformers would put a language model's head on either kind, and its logits would mean nothing.
-    if config.is_encoder_decoder:
-        raise StartupError(f"Cannot serve {folder}: {config.model_type} is an encoder-decoder, not a causal model.")
-    for architecture in config.architectures or ():
-        if architecture.endswith(_OTHER_TASKS):
-            raise StartupError(f"Cannot serve {folder}: {architecture} does not predict the next token.")
     return config
 
 

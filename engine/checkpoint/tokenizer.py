@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from transformers.configuration_utils import PreTrainedConfig
 from transformers.models.auto.tokenization_auto import AutoTokenizer
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
@@ -41,6 +41,12 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bo
     if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
         tokenizer.chat_template = _read_template(file)
     return tokenizer
+
+
+def fold_case(tokenizer: PreTrainedTokenizerBase) -> None:
+    """From now on it reads every text in lower case."""
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
 
 
 def _misreads(tokenizer: PreTrainedTokenizerBase, file: Path, prefix_is_stated: bool) -> bool:

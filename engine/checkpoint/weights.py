@@ -25,9 +25,9 @@ Backend = Literal["mmap", "pread"]
 # In order of preference. A sharded checkpoint has NAME.index.json in the file's place.
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 # Masks and frequencies that old checkpoints saved, and that follow from the config.
-STALE_BUFFER = re.compile(r"\.(inv_freq|causal_mask|(attn|attention)\.(masked_)?bias)$")
+STALE_BUFFER = re.compile(r"\.(inv_freq|causal_mask|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias)$")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # Those that the kernels take.
-_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
 # Models are served as text, a token at a time: these are for images, for sound, and for guessing tokens ahead.
 _UNUSED = (
     "vision_tower.",
@@ -139,8 +139,12 @@ def _decode_checked(
 
 
 def inner_name(name: str) -> str:
-    """Inside the language model, whatever wraps that."""
-    return _WRAPPERS.sub("", name)
+    """Inside the language model, whatever wraps that. The first BERTs had TensorFlow's names for a norm's parts."""
+    return (
+        _WRAPPERS.sub("", name)
+        .replace("LayerNorm.gamma", "LayerNorm.weight")
+        .replace("LayerNorm.beta", "LayerNorm.bias")
+    )
 
 
 def is_for_text(name: str) -> bool:

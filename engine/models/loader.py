@@ -7,6 +7,7 @@ import torch
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, explained
+from trueodds.engine.checkpoint.settings import rope_switch
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import usable_cores
@@ -35,7 +36,7 @@ def load_model(
 ) -> tuple[Model, Footprint, Refiller[Weight, Pool] | None]:
     """If `dtype` is the checkpoint's own, a wider matrix in it stays wide. Raises StartupError, as `vet` may.
 
-    Only the tuned path has a refiller.
+    Only a model that generates on the tuned path has a refiller.
     """
 
     def vetted(census: Census, table_bytes: int, sizes: Sizes | None) -> Footprint:
@@ -43,8 +44,10 @@ def load_model(
         return footprint
 
     dtype = cast(torch.dtype, kernels.held_format(dtype))  # A card without bf16 holds such weights in another type.
+    if checkpoint.pooling and config.enable_lora:
+        raise StartupError("EngineConfig.enable_lora needs a model that generates. Merge the adapter into this one.")
     with explained(f"Cannot serve {checkpoint.name}"):
-        if max_model_len > (limit := checkpoint.default_positions):
+        if max_model_len > (limit := rope_switch(checkpoint.text_config) or max_model_len):
             reason = f"its rope changes past {limit:,} positions; keep EngineConfig.max_model_len within that"
         else:
             try:
@@ -56,7 +59,8 @@ def load_model(
                     )
                 footprint = vetted(packer.census, packer.rotary_bytes, packer)
                 decoder = packer.decoder()
-                return decoder, footprint, Refiller(packer, decoder, config.threads or usable_cores())
+                refiller = Refiller(packer, decoder, config.threads or usable_cores())
+                return decoder, footprint, None if checkpoint.pooling else refiller
             except Unsupported as error:
                 reason = str(error)
         if checkpoint.is_gguf:  # Only the tuned path reads these.

@@ -16,6 +16,7 @@ class CacheShape(NamedTuple):
     window_token_bytes: int = 0  # KV that is needed for only the last `window` of them.
     window: int = 0
     state_bytes: int = 0  # Of its recurrent state, which does not grow.
+    one_step: bool = False  # Nothing is kept for a later step, so each span must be a whole sequence.
 
 
 class Capacity(NamedTuple):
@@ -47,7 +48,7 @@ class Sizes(Protocol):
     """What the memory plan asks."""
 
     paged: bool  # All of a sequence's state is in the pools, so prefixes can be shared.
-    vocab_size: int  # The logits' width.
+    vocab_size: int  # The range of ids, and a language model's width of logits.
     hidden_size: int  # The width of what `forward` returns.
     cache_shape: CacheShape
 
@@ -67,7 +68,10 @@ class Model(Sizes, Protocol):
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[N, hidden_size] to contiguous fp32 [N, vocab_size], with the model's final scaling or cap."""
+        """[N, hidden_size] to contiguous fp32 [N, vocab_size], with the model's final scaling or cap.
+
+        A classifier has one for each label instead, and an embedding model has none.
+        """
 
     def forget(self, row: int) -> None:
         """Drops whatever the model holds for `row` outside the pools."""

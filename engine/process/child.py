@@ -46,6 +46,7 @@ class Facts:
     plan: MemoryPlan
     dtype: torch.dtype
     vocab_size: int
+    vector_size: int
     shares_prefixes: bool
     takes_weights: bool
     fingerprint: str

@@ -63,7 +63,7 @@ class EngineProcess:
             raise StartupError(f"{death} Is there too little memory?") from None
         self._take(facts)
         self.resident_bytes = resident_memory(self._child.pid)  # As of the start.
-        self.checkpoint = Checkpoint.open(str(path), None, config.trust_remote_code, config.tokenizer)
+        self.checkpoint = Checkpoint.open(str(path), None, config.trust_remote_code, config.tokenizer, config.task)
 
     def close(self) -> None:
         """Returns once the card is free."""
@@ -141,6 +141,7 @@ class EngineProcess:
     def _take(self, facts: Facts) -> None:
         self.plan, self.dtype, self.vocab_size = facts.plan, facts.dtype, facts.vocab_size
         self.shares_prefixes, self.takes_weights = facts.shares_prefixes, facts.takes_weights
+        self.vector_size = facts.vector_size
         self.fingerprint = facts.fingerprint  # Of the first weights.
 
     def _tell(self, method: Callable[[Any, *Arguments], None], *arguments: *Arguments) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from trueodds.engine.events import EngineStats
 from trueodds.engine.scheduling.carry import Carry
 from trueodds.engine.scheduling.pacing import Pacer
+from trueodds.engine.scheduling.pooled import PooledSequence, PoolJob
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, BlockTable, PrefixCache
 from trueodds.engine.scheduling.schedule import Chunk, Decodes, Draw, Schedule
 from trueodds.engine.scheduling.sequence import Sequence
@@ -21,7 +22,7 @@ class ScheduleBuilder:
     def __init__(self, cache: PrefixCache, carry: Carry, totals: EngineStats, pacer: Pacer, token_budget: int) -> None:
         self.cache, self.carry, self.totals = cache, carry, totals
         self._pacer, self._token_budget = pacer, token_budget
-        self._least_chunk = _LEAST_CHUNK
+        self._least_chunk, self.budget = _LEAST_CHUNK, token_budget
         self._begin()
 
     @property
@@ -35,10 +36,14 @@ class ScheduleBuilder:
 
     def advance(self, sequence: Sequence, seconds: float, free_blocks: FreeBlocks) -> None:
         """Schedules about `seconds` of work towards the sequence's next event, and at least a token."""
-        if sequence not in self.scheduled:
+        if sequence.least_chunk > self.budget:
+            self.budget = 0  # Otherwise shorter ones would be started, and could keep it waiting for ever.
+        elif sequence not in self.scheduled:
             self._match(sequence)
             depth, scored = sequence.block_table.length, sequence.next_scored is not None
-            tokens = max(self._pacer.tokens_within(seconds, depth, scored=scored), self._least_chunk)
+            tokens = max(
+                self._pacer.tokens_within(seconds, depth, scored=scored), self._least_chunk, sequence.least_chunk
+            )
             if self._advance(sequence, round(min(tokens, self.budget)), [], free_blocks):
                 self._least_chunk = 1
 
@@ -131,7 +136,8 @@ class ScheduleBuilder:
         slots = table.slots(outputs)
         states = self.carry.advance(table, positions, len(draft), landmarks)
         self.schedule.publish(sequence.row, table)
-        self.schedule.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, states))
+        types = sequence.request.token_types[start : positions.stop]
+        self.schedule.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, states, types))
         self._count_prompt(sequence, positions.stop, cached=False)
         count, work = len(positions) + len(draft), self.schedule.work
         work.tokens += count
@@ -153,6 +159,8 @@ class ScheduleBuilder:
             self.schedule.work.logits += 1 + len(draft)
             slots = [sequence.block_table.slot(position) for position in range(end - 1, end + len(draft))]
             self.schedule.draws.append(Draw(sequence, end, slots, draft))
+        elif isinstance(sequence, PooledSequence):
+            self.schedule.pools.append(PoolJob(sequence, sequence.block_table.slots(sequence.pooled)))
         else:
             self.schedule.scored_only.append(sequence)
 

@@ -72,6 +72,14 @@ class BlockTable:
         index, offset = divmod(position, BLOCK_SIZE)
         return position < self.length and bool(self.blocks[index].outputs >> offset & 1)
 
+    def first_without_output(self, positions: range) -> int | None:
+        position = positions.start
+        for block, offsets in self.by_block(range(position, min(positions.stop, self.length))):
+            if lacking := ~block.outputs >> offsets.start & (1 << len(offsets)) - 1:
+                return position + (lacking & -lacking).bit_length() - 1
+            position += len(offsets)
+        return position if position < positions.stop else None
+
     def slots(self, positions: range) -> list[int]:
         found: list[int] = []
         for block, offsets in self.by_block(positions):
@@ -189,6 +197,10 @@ class PrefixCache:
         while table.blocks:
             self._unref(self._pop(table))
         table.length = 0
+
+    def discard(self, table: BlockTable) -> None:
+        """As `release`, for blocks that nobody will match. They are the next to be used, while still in the caches."""
+        self.commit_tokens(table, 0, [])
 
     def _longest_match(self, parent: Block | str, tokens: list[int]) -> tuple[Block | None, int]:
         siblings = self._children.get(parent, [])

@@ -1,5 +1,6 @@
 """What the scheduler asks of the runner for one step, and what comes back. A slot is block id * BLOCK_SIZE + offset."""
 
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueodds.engine.scheduling.pacing import Work
+from trueodds.engine.scheduling.pooled import PoolJob
 from trueodds.engine.scheduling.prefix_cache import BlockTable, ScoreRun
 from trueodds.engine.scheduling.scores import ScoreJob
 from trueodds.engine.scheduling.sequence import Sequence
@@ -23,6 +25,7 @@ class Chunk(NamedTuple):
     token_ids: list[int]
     output_slots: list[int]  # Where the hidden states of its last tokens go.
     states: StateSlots | None
+    token_types: Items[int] = ()  # Empty is all 0.
 
 
 class Draw(NamedTuple):
@@ -71,7 +74,13 @@ class Schedule:
     draws: list[Draw] = field(default_factory=list)
     decodes: Decodes = NO_DECODES
     scored_only: list[Sequence] = field(default_factory=list)  # They end with this step, without a token.
+    pools: list[PoolJob] = field(default_factory=list)  # So do these, with a vector.
     work: Work = field(default_factory=Work)
+
+    @property
+    def ending(self) -> list[Sequence]:
+        """Those that draw no token."""
+        return [*self.scored_only, *(job.sequence for job in self.pools)]
 
     def publish(self, row: int, table: BlockTable) -> None:
         """Takes the blocks and pages that the device has not been told of."""

@@ -2,9 +2,12 @@
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from collections.abc import Sequence as Items
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trueodds.engine.events import FIRST_WEIGHTS, EngineStats
 from trueodds.engine.request import version_under
@@ -128,6 +131,10 @@ class Scheduler:
             run.result = result
         return [(sequence.id, sequence.accept(None)) for sequence in schedule.scored_only if not sequence.finished]
 
+    def accept_vectors(self, schedule: Schedule, vectors: Iterable[NDArray[np.float32]]) -> Events:
+        pairs = zip(schedule.pools, vectors, strict=True)
+        return [(it.id, it.accept_vector(vector)) for (it, _), vector in pairs if not it.finished]
+
     def accept_decodes(self, decodes: Decodes, samples: Samples) -> tuple[Events, Drawn]:
         """Also returns those that need `accept_tokens` and `commit`."""
         if not decodes:
@@ -156,7 +163,7 @@ class Scheduler:
                 if (group := self.queue.group_of.get(draw.sequence)) is not None:
                     group.draw_seconds = self._turns.draw_seconds
 
-    def commit(self, draws: list[Draw], scored_only: list[Sequence]) -> None:
+    def commit(self, draws: list[Draw], ending: list[Sequence]) -> None:
         """Ends a step: enters its accepted tokens in the cache, and frees the sequences that finished."""
         for sequence, position, _, draft in draws:
             drawn = sequence.tokens[position:]
@@ -166,7 +173,7 @@ class Scheduler:
                 # The newest token has KV only if the next step was launched on it.
                 self.cache.commit_tokens(sequence.block_table, position, drawn[:-1] if draft else drawn)
                 self.carry.commit(sequence.block_table)
-        for sequence in [*(draw.sequence for draw in draws), *scored_only]:
+        for sequence in [*(draw.sequence for draw in draws), *ending]:
             if sequence.finished:
                 self.remove(sequence)
 
@@ -278,7 +285,7 @@ class Scheduler:
             self._steady.leave(sequence)
         self.queue.stop(sequence)
         self.carry.release(sequence.block_table)
-        self.cache.release(sequence.block_table)
+        (self.cache.release if self._share_prefixes else self.cache.discard)(sequence.block_table)
         heapq.heappush(self.free_rows, sequence.row)
         self._builder.schedule.vacated_rows.append(sequence.row)
         sequence.row, sequence.decoding = NO_ROW, False

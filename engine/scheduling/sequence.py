@@ -77,6 +77,11 @@ class Sequence:
         return max(len(self.tokens), self.scheduled_length) if self.generates else self.prompt_len - 1
 
     @property
+    def least_chunk(self) -> int:
+        """The fewest tokens with which it can go on."""
+        return 1
+
+    @property
     def missing_output(self) -> int | None:
         """The position whose hidden state it needs next, to score or to draw from, if the cache lacks that."""
         scored = self.next_scored

@@ -79,7 +79,7 @@ def build_miniature(whole: Architecture, kernels: Kernels[Weight, Any], position
         embedding_scale=architecture.embedding_scale,
         positions=model.table("positions", noise.matrix("positions", positions, hidden)) if names.positions else None,
         layers=[layer(index) for index in range(len(architecture.layers))],
-        final_norm=model.norm(names.final_norm),
+        outer_norm=model.norm(names.outer_norm),
         head=table,
         logit_cap=architecture.logit_cap,
     )

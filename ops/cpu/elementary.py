@@ -13,7 +13,7 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 # e**r = 1 + r + r**2 * P(r) on |r| <= ln(2) / 2, where P interpolates at Chebyshev's nodes.
 _P0, _P1, _P2, _P3, _P4 = 0.5, 0.16666578, 0.041666556, 0.008363173, 0.0013926176
-# The normal distribution's integral from 0 to x is x * N(x**2) / D(x**2): a minimax fit, up to where fp32 rounds to 1/2.
+# The normal distribution's integral from 0 to x is x * N(x**2) / D(x**2): a minimax fit, up to where it rounds to 1/2.
 _NORMAL_END = 5.5
 _N0, _N1, _N2, _N3, _N4, _N5 = 0.39894223, 0.033852786, 0.0046772696, 0.00016882716, 6.3521325e-06, 2.2749324e-08
 _D1, _D2, _D3, _D4, _D5 = 0.25152227, 0.028645953, 0.0018844532, 7.3648e-05, 1.1975038e-06

@@ -117,18 +117,18 @@ def allocate_weight(matrices: Sequence[Matrix], layout: Layout, arena: Arena) ->
     sizes = inputs, outputs, panels, chunks, layout.chunk, layout.chunk_bytes, layout.x_bytes
     rounder: int = routine("round", layout).address if layout.rounds else 0
     tiles: tuple[int, int, int, int] = routine("multiply", layout).address, rounder, *tile_limits(layout)
-    return PackedWeight(data, bias, order, *sizes, *tiles, matrix.gated, *_activation_terms(matrix.activation))
+    gelu, tanh = matrix.activation == "gelu", matrix.activation == "tanh"
+    return PackedWeight(data, bias, order, *sizes, *tiles, matrix.gated, gelu, tanh, *_sigmoid_terms(matrix.activation))
 
 
 def _is_reordered(matrix: Matrix, layout: Layout) -> bool:
     return _is_kept(matrix.parts[0], layout) and _order(matrix.parts[0]) is not None
 
 
-def _activation_terms(activation: Activation | None) -> tuple[bool, bool, float, float, bool, float]:
+def _sigmoid_terms(activation: Activation | None) -> tuple[float, float, bool, float]:
     if isinstance(activation, ClampedSwiglu):
-        return False, False, activation.alpha, 0.0, True, activation.limit
-    linear, cubic = _SIGMOID_TERMS.get(activation or "", (0.0, 0.0))
-    return activation == "gelu", activation == "tanh", linear, cubic, activation != "sigmoid", 0.0
+        return activation.alpha, 0.0, True, activation.limit
+    return *_SIGMOID_TERMS.get(activation or "", (0.0, 0.0)), activation != "sigmoid", 0.0
 
 
 def fits(segment: Segment, matrix: Matrix, layout: Layout) -> bool:

@@ -25,7 +25,7 @@ from trueodds.server.wire.json_text import clean_json
 
 logger = logging.getLogger(__name__)
 
-_DIALECTS = {route.path: route.dialect for route in ROUTES}
+_ROUTES = {route.path: route for route in ROUTES}
 _LINES_PER_ROW = 2  # One runs, and the next is ready in the queue.
 
 
@@ -102,14 +102,15 @@ class Answerer:
             self._write(entry, result(error.status, error.body_at(request.url, request_id), _error(error, entry)))
 
     async def _reply(self, request: BatchRequest, exchange: Exchange) -> object:
-        caller, dialect = exchange.caller, _DIALECTS[request.url]
+        caller, route = exchange.caller, _ROUTES[request.url]
+        route.check(self._pipeline)
         caller.hold.take(caller.size * BYTES_PER_BODY_BYTE)
         sent, items = await offload(caller.size, clean_json, request.body, self._pipeline.config.limits)
         caller.hold.take(items * BYTES_PER_JSON_ITEM)
-        body = await exchange.read(dialect, sent)
+        body = await exchange.read(route.dialect, sent)
         if caller.streamed:
             raise InvalidRequest("stream is not supported in a batch.", "stream", "unsupported_parameter")
-        return await dialect(body, caller, self._pipeline)
+        return await route.dialect(body, caller, self._pipeline)
 
     def _named(self, digest: str, custom_id: str | None) -> Json:
         return {"id": result_id(self._settings, digest), "custom_id": custom_id}
@@ -125,8 +126,8 @@ def _fault(request: BatchRequest, entry: Entry) -> ApiError | None:
     if entry.first:
         message = f"Its custom_id {request.custom_id!r} is that of line {entry.first}."
         return ApiError(400, message, "custom_id", "duplicate_custom_id")
-    if request.fault is None and request.url not in _DIALECTS:
-        message = f"The url {request.url[:200]!r} is none of {', '.join(_DIALECTS)}."
+    if request.fault is None and request.url not in _ROUTES:
+        message = f"The url {request.url[:200]!r} is none of {', '.join(_ROUTES)}."
         return ApiError(404, message, "url", "invalid_url")
     return request.fault
 

@@ -112,8 +112,8 @@ def _application(flags: ClusterFlags) -> Iterator[None]:
             if causes := re.findall(r"StartupError: (.*)", "\n".join(messages)):
                 raise StartupError(causes[-1]) from error  # A traceback ends with the error that names the flags.
             raise
-        chat = ray_serve.get_deployment_handle("Replica", APPLICATION).can_chat.remote().result()
-        announce(flags, flags.port, chat=chat)
+        trial = ray_serve.get_deployment_handle("Replica", APPLICATION).trial_request.remote().result()
+        announce(flags, flags.port, *trial)
         yield
     finally:
         logger.info("Draining open requests, for up to %g s.", flags.drain_timeout)

@@ -30,6 +30,7 @@ def _compare(flags: CompareFlags, text: str) -> None:
 
     both = EngineConfig(
         flags.model_a,
+        task="generate",
         tokenizer=flags.tokenizer,
         trust_remote_code=flags.trust_remote_code,
         device=flags.device,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from trueodds.server.config import as_flags
+from trueodds.server.encoding import Json
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http.guards.origins import is_loopback
 
@@ -44,13 +45,11 @@ def warn_if_exposed(flags: ServeFlags) -> None:
         )
 
 
-def announce(flags: ServeFlags, port: int, *, chat: bool) -> None:
+def announce(flags: ServeFlags, port: int, path: str, body: Json) -> None:
     """Logs the address, and a request to try."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
     url = f"{'https' if flags.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    question = {"messages": [{"role": "user", "content": "Name a colour."}]} if chat else {"prompt": "The sky is"}
-    body = shlex.quote(json.dumps(question | {"max_tokens": 16, "logprobs": True}))
     key = ' -H "Authorization: Bearer $KEY"' if flags.api_key else ""
-    curl = f"curl {url}/v1/{'chat/' if chat else ''}completions{key} -d {body}"
+    curl = f"curl {url}{path}{key} -d {shlex.quote(json.dumps(body))}"
     seconds = time.time() - psutil.Process().create_time()
     logger.info("Ready in %.1f s at %s\n  %s", seconds, url, curl, extra={"fields": {"url": url}})

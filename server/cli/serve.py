@@ -41,7 +41,7 @@ def serve(flags: ServeFlags) -> int:
         await engine_thread.enter_async_context(pipeline.running())
         death = asyncio.create_task(pipeline.engine.wait_stopped())
         serving = asyncio.create_task(server.serve([listener.listen()]))
-        announce(flags, listener.port, chat=pipeline.prompts.template is not None)
+        announce(flags, listener.port, *app.state.trial_request)
 
         await _first_of(signals.get(), asyncio.shield(death), asyncio.shield(serving))
         if not (death.done() or serving.done()):

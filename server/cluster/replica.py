@@ -38,6 +38,7 @@ class Replica:
         self._metrics = Metrics(flags.model_name)
         app = load_app(replace(flags, cpu_memory=flags.cpu_memory or _memory_share(flags)), self._metrics)
         self._pipeline = app.state.pipeline
+        self._trial_request: tuple[str, Json] = app.state.trial_request
         self._app = BodyGuard(app, self._pipeline.budget, flags.client_timeout)  # For this process's own memory.
         self._requests: set[asyncio.Task[None]] = set()
         self._running = contextlib.AsyncExitStack()  # Open until Ray ends the process.
@@ -48,8 +49,8 @@ class Replica:
         if not self._pipeline.engine.alive:
             raise EngineStopped("The engine has died.")
 
-    async def can_chat(self) -> bool:
-        return self._pipeline.prompts.template is not None
+    async def trial_request(self) -> tuple[str, Json]:
+        return self._trial_request
 
     async def metrics(self) -> list[Metric]:
         """Labelled as vLLM labels its data-parallel engines."""

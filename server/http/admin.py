@@ -6,6 +6,7 @@ from fastapi import FastAPI, Query, Request
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.api.admin import load_adapter, replace_adapter, unload_adapter, update_weights
+from trueodds.server.api.routes import Route, any_model
 from trueodds.server.encoding import Json
 from trueodds.server.http.dialect_route import add_dialect
 from trueodds.server.http.errors import add_refusal
@@ -23,10 +24,22 @@ def add_admin(app: FastAPI, pipeline: Pipeline) -> None:
         for path in ADMIN_PATHS:
             add_refusal(app, path, f"{path} exists only on a server that was started with --weights-dir.", 404)
         return
-    add_dialect(app, pipeline, "/v1/load_lora_adapter", load_adapter, _TAG, "Serve an adapter under a name")
-    add_dialect(app, pipeline, "/load_lora_adapter", replace_adapter, _TAG, "The same, in place of any of that name")
-    add_dialect(app, pipeline, "/v1/unload_lora_adapter", unload_adapter, _TAG, "Take an adapter's name away")
-    add_dialect(app, pipeline, "/update_weights", update_weights, _TAG, "Serve a folder's weights in place of these")
+    add_dialect(
+        app, pipeline, Route("/v1/load_lora_adapter", load_adapter, any_model, _TAG, "Serve an adapter under a name")
+    )
+    add_dialect(
+        app,
+        pipeline,
+        Route("/load_lora_adapter", replace_adapter, any_model, _TAG, "The same, in place of any of that name"),
+    )
+    add_dialect(
+        app, pipeline, Route("/v1/unload_lora_adapter", unload_adapter, any_model, _TAG, "Take an adapter's name away")
+    )
+    add_dialect(
+        app,
+        pipeline,
+        Route("/update_weights", update_weights, any_model, _TAG, "Serve a folder's weights in place of these"),
+    )
     engine = pipeline.engine
 
     @app.post("/pause", tags=[_TAG], summary="Hold new requests back, and end or freeze the open ones")

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
+from trueodds.server.api.routes import trial_request
 from trueodds.server.http.about import add_about
 from trueodds.server.http.admin import add_admin
 from trueodds.server.http.errors import install_error_handlers
@@ -23,7 +24,7 @@ def create_app(pipeline: Pipeline) -> FastAPI:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    app.state.pipeline = pipeline
+    app.state.pipeline, app.state.trial_request = pipeline, trial_request(pipeline)
     install_error_handlers(app)
     add_dialects(app, pipeline)
     add_stored_responses(app, pipeline)

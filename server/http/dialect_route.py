@@ -6,7 +6,8 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 
-from trueodds.server.api.shared.exchange import Dialect, Exchange, wire_model
+from trueodds.server.api.routes import Route
+from trueodds.server.api.shared.exchange import Exchange, wire_model
 from trueodds.server.api.shared.reply import Reply, Stream
 from trueodds.server.errors import REFUSALS
 from trueodds.server.http.errors import error_response
@@ -19,15 +20,8 @@ from trueodds.server.wire import replies
 from trueodds.server.wire.reading import Reading
 
 
-def add_dialect(
-    app: FastAPI,
-    pipeline: Pipeline,
-    path: str,
-    dialect: Dialect,
-    tag: str,
-    summary: str,
-    shape: type[replies.Reply] | None = None,
-) -> None:
+def add_dialect(app: FastAPI, pipeline: Pipeline, route: Route) -> None:
+    path, dialect, served_by, tag, summary, shape = route
     model = wire_model(dialect)
 
     async def handle(request: Request) -> Response:
@@ -36,6 +30,7 @@ def add_dialect(
         exchange = Exchange(pipeline, caller, reading)
 
         async def answer() -> Reply:
+            route.check(pipeline)
             return await dialect(await exchange.read(dialect, sent), caller, pipeline)
 
         try:
@@ -48,7 +43,7 @@ def add_dialect(
         response.headers.update(exchange.headers())
         return response
 
-    class Route(APIRoute):
+    class Handled(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             return handle
 
@@ -56,4 +51,5 @@ def add_dialect(
 
     responses = (replies.documented(shape) if shape else {}) | app.router.responses
     about: dict[str, Any] = {"name": dialect.__name__, "tags": [tag], "summary": summary, "responses": responses}
-    app.router.routes.append(Route(path, documented, methods=["POST"], response_model=None, **about))
+    about["include_in_schema"] = served_by(pipeline)
+    app.router.routes.append(Handled(path, documented, methods=["POST"], response_model=None, **about))

@@ -22,7 +22,7 @@ from trueodds.server.pipeline.pipeline import Pipeline
 
 def add_dialects(app: FastAPI, pipeline: Pipeline) -> None:
     for route in ROUTES:
-        add_dialect(app, pipeline, *route)
+        add_dialect(app, pipeline, route)
 
 
 def add_stored_responses(app: FastAPI, pipeline: Pipeline) -> None:
@@ -69,7 +69,7 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
     def card(entry: Entry) -> Json:
         about = {"id": entry.name, "object": "model", "created": entry.created, "owned_by": "trueodds"}
         parent = {"parent": catalog.base.name} if entry.adapter else {}
-        return about | parent | {"max_model_len": pipeline.plan.max_model_len}
+        return about | parent | {"max_model_len": pipeline.plan.max_model_len, "task": pipeline.task}
 
     @app.get("/tokenizer_info", tags=["Tokenizer"], summary="The tokenizer's special tokens and chat template")
     async def tokenizer_info() -> Json:

@@ -9,6 +9,7 @@ from itertools import repeat
 from statistics import fmean
 
 from trueodds.engine import AsyncEngine, LogprobsMode, TokenEvent
+from trueodds.engine.checkpoint.pooling import Vector
 from trueodds.engine.generation import Generation
 from trueodds.engine.request import Request
 from trueodds.sampling.steering import DEAD_END
@@ -91,6 +92,18 @@ class Choices:
                     elif not event.error.startswith(DEAD_END):
                         raise self._error(event)
         return found
+
+    async def vectors(self, names: Sequence[str]) -> list[Vector]:
+        """For pooled inputs. A failure has the name of its input."""
+        found: dict[int, Vector] = {}
+        with closing(self):
+            async for events in self._generation:
+                for event in events:
+                    if event.vector is None:
+                        raise self._error(replace(event, error=f"{names[event.index]}: {event.error}"))
+                    found[event.index] = event.vector
+                    self.usage.cached_tokens += event.cached_tokens
+        return [found[index] for index in range(len(names))]
 
     def close(self) -> None:
         """Frees whatever still runs. Idempotent."""

@@ -24,6 +24,7 @@ from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.defaults import model_defaults
 from trueodds.server.pipeline.footprint import Footprint
 from trueodds.server.pipeline.healer import Healer, OpenEnd, open_end
+from trueodds.server.pipeline.inputs import Framing
 from trueodds.server.pipeline.job import Job
 from trueodds.server.pipeline.origin import Origin
 from trueodds.server.pipeline.params import ParamsBuilder, check_counts, text_rules
@@ -82,6 +83,8 @@ class Pipeline:
         self.engine = AsyncEngine(engine, **queues, observer=observer, step_timeout=config.step_timeout)
         template = config.chat_template, config.trust_special_tokens, config.template_date
         self.prompts = Prompts(checkpoint.tokenizer, engine.plan.max_model_len, *template)
+        self.task, pooling = checkpoint.task, checkpoint.pooling
+        self.framing = Framing(self.prompts, pooling, config.chat_template is not None) if pooling else None
         self.vocabulary = Vocabulary(self.prompts.backend, engine.vocab_size)
         self.defaults = model_defaults(checkpoint.generation_config) if config.generation_config == "auto" else {}
         self.responses = ResponseStore(limits.max_stored_response_bytes)

@@ -109,22 +109,20 @@ class Prompts:
         token_ids = self._framed(token_ids, closed) if add_special_tokens else token_ids
         return self.fitting(token_ids, "prompt") if must_fit else token_ids
 
-    def _plain(self, before: str, text: str) -> list[int]:
-        """A user's text, in which spellings stay text as they do in a message, after the server's own."""
-        room = self._room_for(text, "prompt")
-        hidden = text if self._trust_special_tokens else self._specials.hide(text)
-        token_ids = (
-            encode(self.backend, before + text, room)
-            if hidden == text
-            else self._specials.encode(before + hidden, room)
-        )
-        return self.fitting(token_ids, "prompt")
+    def unframed(self, text: str, stop_after: int | None, *, plain: bool, before: str = "") -> list[int]:
+        """With nothing added. If it is `plain`, spellings stay text as in a message, but for those `before` it."""
+        hidden = self._specials.hide(text) if plain and not self._trust_special_tokens else text
+        if hidden == text:
+            return encode(self.backend, before + text, stop_after)
+        return self._specials.encode(before + hidden, stop_after)
 
     def within_text(self, text: str, *, plain: bool = False, after: str = "\n") -> list[int]:
         """The ids of `text`, by default in the middle of a reply, where SentencePiece adds no space before it."""
 
         def read(before: str, text: str) -> list[int]:
-            return self._plain(before, text) if plain else self.text(before + text, add_special_tokens=False)
+            return self.fitting(
+                self.unframed(text, self._room_for(text, "prompt"), plain=plain, before=before), "prompt"
+            )
 
         before, both = read(after, ""), read(after, text)
         return both[len(before) :] if both[: len(before)] == before else read("", text)

@@ -5,6 +5,7 @@ its output are the template's. Those are renamed to aliases that no user knows, 
 and a tokenizer that knows only the aliases reads the result. So the text around them tokenizes as it always does.
 """
 
+import json
 import re
 import secrets
 from functools import cached_property
@@ -17,6 +18,7 @@ from trueodds.server.text.encoder import encode
 
 _ID_DIGITS = 7
 _FENCE_ID = 10**_ID_DIGITS - 1  # Its placeholder stands for no text.
+_NEVER_CHOSEN = -10_000.0  # A piece's score, below that of any spelling letter by letter.
 
 
 class SpecialTokens:
@@ -51,7 +53,7 @@ class SpecialTokens:
         """The ids of `text`, in which the hidden spellings are text and the others are control tokens."""
         reader, real_ids = self._alias_reader
         token_ids = encode(reader, self._spelling_or_placeholder.sub(self._swap, text), stop_after)
-        # A Unigram model may have the spelling among its ordinary pieces.
+        # The model may have no other way to write it.
         for token_id in self._control_ids.intersection(token_ids):
             raise InvalidRequest(f"This model's tokenizer cannot write {self._tokens[token_id].content} as text.")
         return [real_ids.get(token_id, token_id) for token_id in token_ids]
@@ -78,7 +80,12 @@ class SpecialTokens:
     @cached_property
     def _alias_reader(self) -> tuple[Tokenizer, dict[int, int]]:
         """Made at first need, since it doubles the tokenizer's memory. The map gives each alias's real id."""
-        reader = Tokenizer.from_str(self._backend.to_str())
+        saved = json.loads(self._backend.to_str())
+        if saved["model"]["type"] == "Unigram":  # It would match them as ordinary pieces, as SentencePiece never does.
+            pieces = saved["model"]["vocab"]
+            for token_id in self._tokens.keys() & range(len(pieces)):
+                pieces[token_id][1] = _NEVER_CHOSEN
+        reader = Tokenizer.from_str(json.dumps(saved))
         reader.encode_special_tokens = True
         reader.add_tokens(
             [

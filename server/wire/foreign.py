@@ -21,6 +21,8 @@ _TO_THE_CONTEXT_S_END = 2**31 - 1
 _FILTERS = "use top_k, top_p, min_p or a logits processor"
 _PROCESSOR = "the operator can register transformers' class with --logits-processor, for logits_processors to name"
 _NEVER_CUT = "a prompt is never cut; /tokenize counts its tokens"
+_CUT_IF_ASKED = "use truncate_prompt_tokens, where -1 is the context"
+_FLOAT32 = "an embedding is of little-endian float32"
 _TEXT_ONLY = "this server reads only text"
 _BEAMS = "there is no beam search; use best_of"
 _LAZY = "a grammar holds from the reply's first token; use tools for calls"
@@ -247,6 +249,24 @@ FOREIGN_FIELDS: Mapping[str, Translation] = {
     "return_sampling_mask": _refused("use /inference/v1/generate", False),
     **_each(_refused(_INTERNALS, False), "output_attentions output_hidden_states return_hidden_states"),
     **_each(_refused(_INTERNALS, False), "return_routed_experts return_meta_info"),
+}
+# Of vLLM, Cohere, Jina, Voyage, Ollama and Text Embeddings Inference.
+FOREIGN_POOLING_FIELDS: Mapping[str, Translation] = {
+    **_each(_same_as("text_1"), "queries data_1"),
+    **_each(_same_as("text_2"), "documents items data_2"),
+    **_each(_same_as("use_activation"), "activation softmax"),
+    "raw_scores": _switch({"use_activation": False}, {}),
+    "top_k": _same_as("top_n"),
+    "output_dimension": _same_as("dimensions"),
+    "normalized": _same_as("normalize"),
+    "embedding_type": _same_as("encoding_format"),
+    **_each(_refused(_CUT_IF_ASKED, False, "NONE"), "truncate truncation"),
+    **_each(_refused(_CUT_IF_ASKED), "max_tokens_per_doc max_tokens_per_query max_chunks_per_doc"),
+    "rank_fields": _refused("a document is one text", [], ["text"]),
+    **_each(_refused("use prompt_name, or write it into the text", ""), "instruction task"),
+    "late_chunking": _refused("each input is read by itself", False),
+    **_each(_refused(_FLOAT32, "float32", "float"), "embed_dtype output_dtype"),
+    "endianness": _refused(_FLOAT32, "native", "little"),
 }
 FOREIGN_MESSAGE_FIELDS: Mapping[str, Translation] = {
     "thinking": _same_as("reasoning_content"),

@@ -107,25 +107,26 @@ class LogprobsRequest(PromptOrMessages):
 
     @property
     def prompt_count(self) -> int:
-        return len(_listed(self.prompt))
+        return len(listed(self.prompt))
 
     @property
     def context_count(self) -> int:
         free = self.calibration
-        return self.prompt_count + (len(_listed(free.prompt)) if isinstance(free, ContentFree) else 0)
+        return self.prompt_count + (len(listed(free.prompt)) if isinstance(free, ContentFree) else 0)
 
     def contexts(self) -> Iterator[tuple[str, PromptOrMessages]]:
         """The prompts, and then the content-free ones, each as a body of its own. All but a sole prompt have a name."""
-        for at, prompt in enumerate(listed := _listed(self.prompt)):
-            yield f"prompt[{at}]" if listed is self.prompt else "", self.model_copy(update={"prompt": prompt})
+        for at, prompt in enumerate(given := listed(self.prompt)):
+            yield f"prompt[{at}]" if given is self.prompt else "", self.model_copy(update={"prompt": prompt})
         if isinstance(free := self.calibration, ContentFree):
-            for prompt in _listed(free.prompt):
+            for prompt in listed(free.prompt):
                 yield "calibration", self.model_copy(update={"prompt": prompt, "messages": free.messages})
 
 
-def _listed(prompt: Prompts | None) -> list[TextOrIds | None]:
+def listed(prompt: Prompts | None) -> list[TextOrIds]:
+    """The same list, if it is one of several."""
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return cast(list[TextOrIds | None], prompt if several else [prompt])
+    return cast(list[TextOrIds], prompt if several else [prompt])
 
 
 class TokenizeRequest(PromptOrMessages):

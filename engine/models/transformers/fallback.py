@@ -8,9 +8,11 @@ from trueodds.engine.checkpoint.settings import rope_switch
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.protocol import Model
 from trueodds.engine.models.transformers.general import GeneralModel
-from trueodds.engine.models.transformers.network import Network, quiet_transformers
+from trueodds.engine.models.transformers.loading import quiet_transformers
+from trueodds.engine.models.transformers.network import Network
 from trueodds.engine.models.transformers.probe import Probe
 from trueodds.engine.models.transformers.unbatched import UnbatchedModel
+from trueodds.engine.models.transformers.whole import WholeModel
 from trueodds.ops.protocol import Kernels, Pool, Weight
 
 
@@ -23,7 +25,7 @@ def load_through_transformers(
     reason: str,
     cpu_memory: int | None,
 ) -> Model:
-    """On the general path if it passes the checks, else unbatched. `reason` says why it is not tuned."""
+    """A language model takes the general path if it passes the checks. `reason` says why it is not tuned."""
     needed = checkpoint.weights.parameter_count * kernels.dtype.itemsize
     if kernels.device.type == "cpu" and needed > (free := free_memory(cpu_memory)):
         raise Unsupported(
@@ -32,6 +34,8 @@ def load_through_transformers(
         )
     switch = rope_switch(checkpoint.text_config) or max_model_len
     with quiet_transformers():
+        if not checkpoint.predicts_tokens:
+            return WholeModel(checkpoint, kernels, weight_dtype, reason)
         network = Network(checkpoint, kernels, weight_dtype)
         probe = Probe(network, min(max_model_len, switch))
         if switch < max_model_len:

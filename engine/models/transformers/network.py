@@ -1,39 +1,28 @@
 """transformers' own model of a checkpoint, cut in two at its head so that logits are made only where wanted."""
 
-import copy
 import logging
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported
-from trueodds.engine.checkpoint.weights import STALE_BUFFER
-from trueodds.engine.models.transformers.linears import pack_linears
+from trueodds.engine.models.transformers.loading import load, move_to_kernels
 from trueodds.ops.protocol import Kernels, Pool, Weight
-from trueodds.ops.quantized import as_floats
 from trueodds.ops.reference import linear_in_fp32
 
 logger = logging.getLogger("trueodds.engine")
 
-_LAYER = re.compile(r".*?\.\d+(?=\.)")
-
 
 class Network:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Weight, Pool], weight_dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype = kernels.device, kernels.dtype
-        self.model = _load(checkpoint, dtype).to(device).requires_grad_(False)
+        self.device, self.dtype = kernels.device, kernels.dtype
+        self.model = load(checkpoint, kernels)
         if not isinstance(self.model.get_output_embeddings(), torch.nn.Linear):
             raise Unsupported("its logits do not come from one linear head")
         self._head_dtype = self.model.get_output_embeddings().weight.dtype
-        if (device.type, dtype) == ("cpu", torch.float32):
-            pack_linears(self.model, kernels, weight_dtype, lossless=weight_dtype == checkpoint.weights.dtype)
+        move_to_kernels(self.model, checkpoint, kernels, weight_dtype)
         self._head = self.model.get_output_embeddings()
         if type(self._head) is not torch.nn.Linear and self._head_dtype.itemsize < 4:
             logger.warning("This model's head has code of its own, which rounds its logits to 16 bits.")
@@ -46,7 +35,7 @@ class Network:
         self.vocab_size = len(small)
         self._scale = float(small[0]) * 2.0**12
         self._cap = float(huge[0]) if huge[0] < 1e15 else None
-        ramp = torch.linspace(-60, 60, self._head.out_features, device=device)
+        ramp = torch.linspace(-60, 60, self._head.out_features, device=self.device)
         if not torch.allclose(self._finish(ramp), self._after_head(ramp), rtol=1e-5, atol=1e-5):
             raise Unsupported("it does more to its logits than scale and cap them")
 
@@ -84,63 +73,3 @@ class Network:
         """The model's logits [vocab_size], if its head gave `values`. They are fp32, so no scale or cap is rounded."""
         with self._head.register_forward_hook(lambda _, __, out: values.to(self.device).expand(out.shape).clone()):
             return self.own_logits(torch.zeros(2, device=self.device))[0]
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Silences its warnings about loading and attention, which the plan already covers."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    config, weights, widened = copy.deepcopy(checkpoint.config), checkpoint.weights, None
-    if not weights.undecoded:
-        for part in (config, config.get_text_config(decoder=True)):
-            vars(part).pop("quantization_config", None)
-    loader: Any
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", {}
-    ):
-        loader = AutoModelForCausalLM
-    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        loader = AutoModelForImageTextToText
-    else:
-        raise Unsupported(f"{config.model_type} is not a causal language model")
-    if weights.quantized:
-        widened = {name: as_floats(weights.read(name)).to(dtype) for name in weights.tensors}
-        with torch.device("meta"):  # Only a model's own class takes tensors in place of a folder.
-            loader = type(loader.from_config(copy.deepcopy(config), trust_remote_code=checkpoint.trust_remote_code))
-        config = config if isinstance(config, loader.config_class) else config.get_text_config(decoder=True)
-    model, report = loader.from_pretrained(
-        None if widened else checkpoint.folder,
-        state_dict=widened,
-        config=config,
-        dtype=dtype,
-        attn_implementation="eager",
-        trust_remote_code=checkpoint.trust_remote_code,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # So that they are reported, and can be named.
-    )
-    # transformers would go on in each of these cases, with weights that are random or misread.
-    if weights.undecoded and not getattr(model, "hf_quantizer", None):
-        raise Unsupported("transformers does not know that method")
-    if report["mismatched_keys"]:
-        name, stored, wanted = min(report["mismatched_keys"])
-        raise Unsupported(f"{name} is {list(stored)} where the config says {list(wanted)}")
-    if report["missing_keys"]:
-        raise Unsupported(f"the checkpoint has no tensor {min(report['missing_keys'])}")
-    unused = sorted(
-        name for name in report["unexpected_keys"] if not (STALE_BUFFER.search(name) or weights.is_zero_bias(name))
-    )
-    modules = dict(model.named_modules())
-    for name in unused:
-        if (layer := _LAYER.match(name)) and layer[0] in modules:
-            raise Unsupported(f"its config has no place for the tensor {name}")
-    if unused:
-        logger.warning("%d tensors lie outside the language model and are not used, such as %s", len(unused), unused[0])
-    return model

@@ -22,6 +22,7 @@ from trueodds.ops.protocol import Activation, ClampedSwiglu
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -31,7 +32,7 @@ _BIAS_FIELDS: Mapping[str, tuple[Projection, ...]] = {
     "conv_bias": ("convolution",),
 }
 # Fields that leave inference as it is, or that transformers has folded into `layer_types` and `rope_parameters`.
-_INERT_SUFFIXES = ("_token_id", "dropout", "_pdrop")
+_INERT_SUFFIXES = ("_token_id", "dropout", "dropout_prob", "_pdrop")
 _INERT_FIELDS = {
     *(field.name for field in dataclasses.fields(PreTrainedConfig)),
     *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
@@ -81,10 +82,11 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         family=family,
         vocab_size=fields.get("vocab_size"),
         hidden_size=hidden,
-        learned_positions=fields.get("n_positions") or 0,
+        learned_positions=fields.get("max_position_embeddings" if family.encoder else "n_positions") or 0,
+        token_types=fields.get("type_vocab_size", default=0),
         per_layer_inputs=_per_layer_inputs(fields),
         activation=_activation(family, fields),
-        norm_eps=fields.get("rms_norm_eps", "layer_norm_epsilon", "norm_eps"),
+        norm_eps=fields.get("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_eps"),
         biased=family.biased.union(*(roles for name, roles in _BIAS_FIELDS.items() if fields.get(name))),
         tied=bool(getattr(config, "tie_word_embeddings", fields.get("tie_word_embeddings"))),
         embedding_scale=fields.get("embedding_multiplier", default=hidden**0.5 if family.scales_embedding else 1.0),

@@ -36,7 +36,7 @@ class Decoder(Generic[Weight, Pool]):
     embedding_scale: float
     positions: Weight | None
     layers: Sequence[Layer[Weight]]
-    final_norm: Norm
+    outer_norm: Norm
     head: Weight
     logit_cap: float | None
     _cache: Cache[Pool] = field(init=False)
@@ -70,8 +70,8 @@ class Decoder(Generic[Weight, Pool]):
         )
 
     def leaves(self) -> Iterator[object]:
-        """Every `Linear`, tensor and constant of its layers and its final norm, in a fixed order."""
-        return _leaves([*self.layers, self.final_norm])
+        """Every `Linear`, tensor and constant of its layers and its outer norm, in a fixed order."""
+        return _leaves([*self.layers, self.outer_norm])
 
     def forward(self, batch: Batch) -> Tensor:
         return self._captured(batch)
@@ -96,7 +96,7 @@ class Decoder(Generic[Weight, Pool]):
                 x = layer.per_layer_input(step, x, embedded)
             if layer.scale != 1:
                 x = kernels.multiply(x, layer.scale)
-        return kernels.norm(x, self.final_norm)
+        return kernels.norm(x, self.outer_norm)
 
 
 def _stores(mixer: Mixer[Weight]) -> bool:

@@ -27,7 +27,10 @@ class Names:
 
     embedding: str = "embed_tokens"
     positions: str | None = None
-    final_norm: str = "norm"
+    token_types: str | None = None
+    outer_norm: str = "norm"  # After the layers; in an encoder, before them.
+    classifier: str = "score"
+    pooler: str | None = None  # A layer with tanh before the classifier.
     layers: str = "layers"
     mixer_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -45,13 +48,15 @@ class Names:
     layer_scale: str | None = None
 
 
-Projection = Literal["qkv", "attention_out", "mlp", "convolution"]
+Projection = Literal["qkv", "attention_out", "mlp", "convolution", "head"]
 
 
 @dataclass(frozen=True)
 class Family:
     names: Names = Names()
     biased: frozenset[Projection] = frozenset()  # Whatever the config says.
+    encoder: bool = False  # It attends in both directions, and each half of a layer has its norm after the sum.
+    positions_skip_padding: bool = False
     gated: bool = True
     transposed: bool = False  # A layer's matrices are stored [in, out].
     interleaved_experts: bool = False  # Their stacks are stored [in, out], with a gate's and an up's outputs in turn.
@@ -138,7 +143,7 @@ _GEMMA4 = Family(
 _GPT2_NAMES = Names(
     embedding="wte",
     positions="wpe",
-    final_norm="ln_f",
+    outer_norm="ln_f",
     layers="h",
     mixer_norm="ln_1",
     qkv=("attn.c_attn",),
@@ -147,12 +152,39 @@ _GPT2_NAMES = Names(
     mlp=MlpNames(("mlp.c_fc",), "mlp.c_proj"),
 )
 _LFM2_NAMES = Names(
-    final_norm="embedding_norm",
+    outer_norm="embedding_norm",
     mixer_norm="operator_norm",
     qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
     attention_out="self_attn.out_proj",
     mlp_norm="ffn_norm",
     mlp=MlpNames(("feed_forward.w1", "feed_forward.w3"), "feed_forward.w2"),
+)
+
+_BERT = Family(
+    Names(
+        embedding="embeddings.word_embeddings",
+        positions="embeddings.position_embeddings",
+        token_types="embeddings.token_type_embeddings",
+        outer_norm="embeddings.LayerNorm",
+        classifier="classifier",
+        pooler="pooler.dense",
+        layers="encoder.layer",
+        mixer_norm="attention.output.LayerNorm",
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        attention_out="attention.output.dense",
+        mlp_norm="output.LayerNorm",
+        mlp=MlpNames(("intermediate.dense",), "output.dense"),
+    ),
+    frozenset({"qkv", "attention_out", "mlp", "head"}),
+    encoder=True,
+    gated=False,
+    layer_norm=True,
+    unimplemented=("is_decoder", "add_cross_attention"),
+)
+_ROBERTA = replace(
+    _BERT,
+    names=replace(_BERT.names, classifier="classifier.out_proj", pooler="classifier.dense"),
+    positions_skip_padding=True,
 )
 
 FAMILIES: Mapping[str, Family] = {
@@ -191,4 +223,7 @@ FAMILIES: Mapping[str, Family] = {
         inert=("mamba_", "time_step_limit"),
     ),
     "lfm2": Family(_LFM2_NAMES, recurrent="conv"),
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
 }

@@ -12,7 +12,7 @@ from trueodds.ops.protocol import Experts, Norm, Pool, Weight
 
 @dataclass(frozen=True)
 class Mlp(Generic[Weight]):
-    norm: Norm
+    norm: Norm | None
     up: Linear[Weight]  # With its gate and activation.
     down: Linear[Weight]
     residual: Residual

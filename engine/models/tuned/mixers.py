@@ -13,7 +13,7 @@ from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Norm, Pool,
 
 @dataclass(frozen=True)
 class Mixer(ABC, Generic[Weight]):
-    norm: Norm
+    norm: Norm | None
     output: Linear[Weight]
     residual: Residual
 
@@ -36,7 +36,7 @@ class Mixer(ABC, Generic[Weight]):
 class SelfAttention(Mixer[Weight]):
     qkv: Linear[Weight]
     attention: Attention
-    kv_layer: int  # Its own, unless it shares an earlier layer's KV.
+    kv_layer: int  # Its own, unless it shares an earlier layer's KV, or as in an encoder its place.
     gate: Linear[Weight] | None
 
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:

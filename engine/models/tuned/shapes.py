@@ -79,6 +79,7 @@ class Architecture:
     vocab_size: int
     hidden_size: int
     learned_positions: int
+    token_types: int
     per_layer_inputs: tuple[int, int] | None  # Their table's rows, and their width.
     activation: Activation
     norm_eps: float
@@ -99,6 +100,9 @@ class Architecture:
         return {attention.rope for attention in self.attentions if attention.rope}
 
     def cache_shape(self, positions: int, kv_dtype: torch.dtype) -> CacheShape:
+        if self.family.encoder:
+            return CacheShape(2 * self.hidden_size * kv_dtype.itemsize, one_step=True)
+
         def token_bytes(sliding: bool) -> int:
             own = [it for it in self.attentions if it.kv_source is None and it.slides_within(positions) == sliding]
             return 2 * sum(it.kv_heads * it.head_dim for it in own) * kv_dtype.itemsize

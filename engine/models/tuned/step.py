@@ -63,6 +63,7 @@ class Residual:
 
     norm: Norm | None = None
     scale: float = 1.0
+    sum_norm: Norm | None = None  # An encoder's, of the stream afterwards.
 
     def add(self, kernels: Kernels[Weight, Pool], x: Tensor, result: Tensor) -> Tensor:
         if self.norm is None:
@@ -70,6 +71,8 @@ class Residual:
         return kernels.norm(result, self.norm, residual=x)
 
     def add_projected(self, step: Step[Weight, Pool], x: Tensor, inner: Tensor, linear: Linear[Weight]) -> Tensor:
+        if self.sum_norm is not None:
+            return step.kernels.norm(step.linear(inner, linear, residual=x), self.sum_norm)
         if self.norm is None and self.scale == 1:
             return step.linear(inner, linear, residual=x)
         return self.add(step.kernels, x, step.linear(inner, linear))

@@ -11,6 +11,7 @@ from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.structured.demand import Demand
 from trueodds.server.text.prompts import Conversation, Prompt, Text
 from trueodds.server.wire.chat import ChatRequest
+from trueodds.server.wire.pooling import InputOrMessages
 from trueodds.server.wire.sampling import ChoiceFields
 from trueodds.server.wire.scoring import PromptOrMessages
 
@@ -48,7 +49,7 @@ def job_of(fields: ChoiceFields, prompts: Sequence[Prompt], demand: Demand, pipe
 
 def chat_job(body: ChatRequest, pipeline: Pipeline) -> Job:
     demand = replace(tool_demand(body), thinking_budget=body.thinking_budget)
-    return replace(job_of(body, [_conversation(body)], demand, pipeline), token_healing=body.token_healing)
+    return replace(job_of(body, [conversation_of(body)], demand, pipeline), token_healing=body.token_healing)
 
 
 def count_tokens(body: ChatRequest, pipeline: Pipeline) -> int:
@@ -70,14 +71,14 @@ def renaming(renamed: Mapping[str, str]) -> Iterator[None]:
 
 def prompt_of(body: PromptOrMessages, pipeline: Pipeline) -> Prompt:
     if body.prompt is None:
-        return _conversation(body)
+        return conversation_of(body)
     if isinstance(body.prompt, str):
         return Text(body.prompt, body.add_special_tokens)
     pipeline.vocabulary.check_ids(body.prompt, "prompt")
     return body.prompt
 
 
-def _conversation(body: ChatRequest | PromptOrMessages) -> Conversation:
+def conversation_of(body: ChatRequest | PromptOrMessages | InputOrMessages) -> Conversation:
     messages, tools = [message.for_template() for message in body.messages], [tool.sent for tool in body.tools]
     options = body.add_generation_prompt, body.continue_final_message, body.add_special_tokens
     return Conversation(messages, tools, body.template_kwargs, *options)

@@ -42,6 +42,10 @@ def log_sum(logprobs: Sequence[float]) -> float:
     return best + math.log(math.fsum(math.exp(logprob - best) for logprob in logprobs))
 
 
+def sigmoid(logit: float) -> float:
+    return normalised([logit, 0.0])[0]
+
+
 def normalised(logprobs: Sequence[float]) -> list[float]:
     """Probabilities that sum to 1."""
     best = max(logprobs)

@@ -15,9 +15,9 @@ from trueodds.ops.quantized import columns, split_rows
 
 def pack_feed_forward(parts: Parts[Weight, Pool], shape: LayerShape) -> Mlp[Weight] | Mixture[Weight]:
     architecture, names = parts.architecture, parts.architecture.family.names
-    residual = parts.residual(names.after_mlp_norm)
     if shape.experts is None:
-        return _mlp(parts, shape.mlp_width, residual)
+        return _mlp(parts, shape.mlp_width, *parts.around(names.mlp_norm, names.after_mlp_norm))
+    residual = parts.residual(names.after_mlp_norm)
     before, after, after_shared = names.expert_norms or (names.mlp_norm, None, None)
     router_norm, experts = None, _experts(parts, shape.experts)
     if names.router_scales:
@@ -26,16 +26,17 @@ def pack_feed_forward(parts: Parts[Weight, Pool], shape: LayerShape) -> Mlp[Weig
         experts = replace(experts, scales=parts.floats(names.router_scales[1], shape.experts.count))
     shared = None
     if architecture.family.shared_expert:
-        shared = _mlp(parts, shape.mlp_width, Residual(parts.norm(after_shared) if after_shared else None))
+        own = Residual(parts.norm(after_shared) if after_shared else None)
+        shared = _mlp(parts, shape.mlp_width, parts.norm(names.mlp_norm), own)
     return Mixture(parts.norm(before), router_norm, experts, parts.norm(after) if after else None, shared, residual)
 
 
-def _mlp(parts: Parts[Weight, Pool], width: int, residual: Residual) -> Mlp[Weight]:
+def _mlp(parts: Parts[Weight, Pool], width: int, norm: Norm | None, residual: Residual) -> Mlp[Weight]:
     architecture, family = parts.architecture, parts.architecture.family
     names, hidden = family.names.mlp, architecture.hidden_size
     up = parts.matrix("mlp", names.up, [width] * (1 + family.gated), hidden)
     return Mlp(
-        norm=parts.norm(family.names.mlp_norm),
+        norm=norm,
         up=parts.pack(up, architecture.activation, gated=family.gated),
         down=parts.output("mlp", names.down, width),
         residual=residual,

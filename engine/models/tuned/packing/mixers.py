@@ -52,15 +52,17 @@ def _self_attention(
         v_norm=unscaled if family.value_norm and not shares else None,
         sinks=parts.floats(names.sinks, shape.heads) if names.sinks else None,
         shares_kv=shares,
+        causal=not family.encoder,
     )
+    norm, residual = parts.around(names.mixer_norm, names.after_mixer_norm)
     return SelfAttention(
-        norm=parts.norm(names.mixer_norm),
+        norm=norm,
         qkv=parts.pack(qkv),
         attention=attention,
-        kv_layer=index if shape.kv_source is None else shape.kv_source,
+        kv_layer=0 if family.encoder else index if shape.kv_source is None else shape.kv_source,
         gate=gate,
         output=parts.output("attention_out", names.attention_out, queries),
-        residual=parts.residual(names.after_mixer_norm),
+        residual=residual,
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,6 +20,13 @@ from trueodds.engine.models.census import Census, take_census
 from trueodds.engine.models.protocol import Sparsity
 from trueodds.engine.models.tuned.architecture import read_architecture
 from trueodds.engine.models.tuned.decoder import Decoder, Layer
+from trueodds.engine.models.tuned.encoder import Encoder
+from trueodds.engine.models.tuned.packing.ends import (
+    embedding_and_classifier,
+    embedding_and_head,
+    head_layer,
+    pack_table,
+)
 from trueodds.engine.models.tuned.packing.feed_forwards import pack_feed_forward, pack_per_layer_input
 from trueodds.engine.models.tuned.packing.mixers import pack_mixer
 from trueodds.engine.models.tuned.packing.parts import Parts, for_tables
@@ -48,7 +56,13 @@ class Packer(Generic[Weight, Pool]):
         positions: int,
     ) -> None:
         """Reads no tensor yet, so that its sizes can be checked first."""
-        self._architecture = architecture = read_architecture(checkpoint.config)
+        architecture = read_architecture(checkpoint.config)
+        if architecture.family.encoder and checkpoint.predicts_tokens:
+            raise Unsupported(f"{checkpoint.config.model_type} is tuned only as an encoder")
+        if not checkpoint.predicts_tokens:
+            architecture = replace(architecture, logit_scale=1.0, logit_cap=None)
+        self._architecture, self._predicts_tokens = architecture, checkpoint.predicts_tokens
+        self._labels = len(checkpoint.pooling.labels) if checkpoint.pooling else 0
         self._config, self._positions, self._dtype = checkpoint.text_config, positions, dtype
         self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization, Shelf())
         self.census = self._census()
@@ -92,12 +106,15 @@ class Packer(Generic[Weight, Pool]):
     def _build(self, parts: Parts[Weight, Pool], threads: int) -> Decoder[Weight, Pool]:
         architecture, names = self._architecture, self._architecture.family.names
         layer = partial(_layer, parts, self._rotary)
-        embedding, head = _embedding_and_head(parts)  # The largest go first, while little else is in memory.
+        # The largest go first, while little else is in memory.
+        embedding, head = (
+            embedding_and_head(parts) if self._predicts_tokens else embedding_and_classifier(parts, self._labels)
+        )
         # Each works alone, since half of the time goes to page faults, which it cannot share.
         with ThreadPoolExecutor(min(threads, _LAYERS_AT_ONCE), "packing", torch.set_num_threads, (1,)) as pool:
             layers = list(pool.map(layer, range(len(architecture.layers))))
-        norm = parts.norm(names.final_norm)
-        decoder = Decoder(
+        norm = parts.norm(names.outer_norm)
+        decoder = self._kind(parts)(
             kernels=parts.kernels,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
@@ -105,14 +122,27 @@ class Packer(Generic[Weight, Pool]):
             sparsity=self._sparsity(),
             embedding=embedding,
             embedding_scale=architecture.embedding_scale,
-            positions=_table(parts, names.positions, architecture.learned_positions) if names.positions else None,
+            positions=pack_table(parts, names.positions, architecture.learned_positions) if names.positions else None,
             layers=layers,
-            final_norm=replace(norm, weight=norm.weight * architecture.logit_scale),
+            outer_norm=replace(norm, weight=norm.weight * architecture.logit_scale),
             head=head,
             logit_cap=architecture.logit_cap,
         )
         parts.tensors.check_all_read()
         return decoder
+
+    def _kind(self, parts: Parts[Weight, Pool]) -> Callable[..., Decoder[Weight, Pool]]:
+        """The model's class, with what only an encoder has."""
+        architecture, family = self._architecture, self._architecture.family
+        if not (family.names.token_types and family.names.pooler):
+            return Decoder
+        hidden = architecture.hidden_size
+        return partial(
+            Encoder,
+            token_types=pack_table(parts, family.names.token_types, architecture.token_types),
+            padding_id=self._config.pad_token_id if family.positions_skip_padding else None,
+            pooler=head_layer(parts, family.names.pooler, hidden, "tanh") if self._labels else None,
+        )
 
     def _census(self) -> Census:
         names, parts = self._architecture.family.names, self._parts
@@ -127,23 +157,6 @@ class Packer(Generic[Weight, Pool]):
         mixtures = [layer.experts for layer in self._architecture.layers if layer.experts]
         in_experts = sum(3 * it.count * it.width * self.hidden_size for it in mixtures)
         return Sparsity(in_experts / self.census.parameters, max((it.top_k / it.count for it in mixtures), default=1.0))
-
-
-def _embedding_and_head(parts: Parts[Weight, Pool]) -> tuple[Weight, Weight]:
-    architecture, tensors = parts.architecture, parts.tensors
-    shape, roles = (architecture.vocab_size, architecture.hidden_size), [architecture.family.names.embedding, "lm_head"]
-    names = list(roles)
-    if architecture.tied:
-        # Either may be left out. Two that differ are both used, as transformers does.
-        names = [name for name in names if f"{name}.weight" in tensors] or names
-        if len(names) == 2 and torch.equal(*(tensors.read(f"{name}.weight", *shape) for name in names)):
-            names.pop()
-    tables = [parts.table(role, parts.rows(f"{name}.weight", *shape)) for role, name in zip(roles, names, strict=False)]
-    return tables[0], tables[-1]
-
-
-def _table(parts: Parts[Weight, Pool], name: str, rows: int) -> Weight:
-    return parts.table(name, parts.rows(f"{name}.weight", rows, parts.architecture.hidden_size))
 
 
 def _layer(model: Parts[Weight, Pool], rotary: dict[Rope, Tensor], index: int) -> Layer[Weight]:

@@ -76,6 +76,12 @@ class Parts(Generic[Weight, Pool]):
     def residual(self, norm: str | None) -> Residual:
         return Residual(self.norm(norm) if norm else None, self.architecture.residual_scale)
 
+    def around(self, norm: str, after: str | None) -> tuple[Norm | None, Residual]:
+        """What comes before half of a layer, and how its result is added."""
+        if self.architecture.family.encoder:
+            return None, Residual(sum_norm=self.norm(norm))
+        return self.norm(norm), self.residual(after)
+
     def matrix(self, role: Projection | None, names: Sequence[str], widths: Sequence[int], inputs: int) -> Projections:
         """Stacks projections of `widths`, which are stored one to a name or all under one."""
         fused = len(names) == 1

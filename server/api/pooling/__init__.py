@@ -1,0 +1,1 @@
+"""Embeddings, reranking and classification: the routes of a model that pools."""
