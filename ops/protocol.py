@@ -58,7 +58,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer's attention."""
+    """One layer's causal attention."""
 
     heads: int
     kv_heads: int
@@ -73,7 +73,6 @@ class Attention:
     v_norm: Norm | None = None
     sinks: Tensor | None = None  # fp32 [heads] on the device: one more score in each softmax, with a value of zero.
     shares_kv: bool = False  # It has only queries, and reads the keys and values that an earlier layer stored.
-    causal: bool = True  # Otherwise a token also sees the later ones of its span.
 
     @property
     def qkv_width(self) -> int:
@@ -238,6 +237,9 @@ class Kernels(Protocol[Weight, Pool]):
 
     def attend(self, queries: Tensor, attention: Attention, pool: Pool, layer: int, spans: Spans) -> Tensor:
         """[T, heads * head_dim] to the same shape. A span may read blocks that another span of this step stored."""
+
+    def attend_both_ways(self, qkv: Tensor, heads: int, scale: float, spans: Spans) -> Tensor:
+        """[T, 3 * heads * head_dim] to [T, heads * head_dim]. Each token sees all of its span, and nothing else."""
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         """[T, channels] to the same shape. It loads and saves `states` as the batch says, as does `delta_rule`."""

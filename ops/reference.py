@@ -209,21 +209,28 @@ class ReferenceKernels:
     def attend(self, queries: Tensor, attention: Attention, pool: DensePool, layer: int, spans: Spans) -> Tensor:
         out = torch.empty_like(queries)
         first = 0
-        for (row, start, length), end in _pieces(spans, attention):
-            window = attention.window or end
-            seen = torch.arange(max(0, start + 1 - window), end, device=self.device)
+        for row, start, length in _pieces(spans, attention.heads):
+            window = attention.window or start + length
+            seen = torch.arange(max(0, start + 1 - window), start + length, device=self.device)
             stored = pool.layers[layer][spans.block_table[row, seen // BLOCK_SIZE], :, seen % BLOCK_SIZE]
             keys, values = stored.float().unbind(1)
             own = queries[first : first + length].float().view(length, attention.kv_heads, -1, attention.head_dim)
             scores = _cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.soft_cap)
-            distance = torch.arange(start, start + length, device=self.device)[:, None] - seen
-            scores = scores.masked_fill((distance < 0) & attention.causal | (distance >= window), -torch.inf)
+            distance = seen[-length:, None] - seen
+            scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
             if attention.sinks is not None:
                 sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, length, 1)
                 scores = torch.cat([scores, sinks], -1)
             weights = scores.softmax(-1)[..., : len(seen)]
             out[first : first + length] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
             first += length
+        return out
+
+    def attend_both_ways(self, qkv: Tensor, heads: int, scale: float, spans: Spans) -> Tensor:
+        out, lengths = qkv.new_empty(len(qkv), qkv.shape[1] // 3), spans.host.lengths.tolist()
+        for own, target in zip(qkv.split(lengths), out.split(lengths), strict=True):
+            parts = own.float().unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
+            target.copy_(functional.scaled_dot_product_attention(*parts, scale=scale)[0].transpose(0, 1).flatten(1))
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
@@ -262,14 +269,11 @@ class ReferenceKernels:
         return forward
 
 
-def _pieces(spans: Spans, attention: Attention) -> Iterator[tuple[Span, int]]:
-    """Each with the end of what it sees."""
+def _pieces(spans: Spans, heads: int) -> Iterator[Span]:
     for row, start, length in spans.host:
         end = start + length
-        step = max(1, _FLOATS_AT_ONCE // (attention.heads * end))
-        for first in range(start, end, step):
-            count = min(step, end - first)
-            yield Span(row, first, count), first + count if attention.causal else end
+        step = max(1, _FLOATS_AT_ONCE // (heads * end))
+        yield from (Span(row, first, min(step, end - first)) for first in range(start, end, step))
 
 
 def _scan(step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: Tensor, batch: Batch, out: Tensor) -> Tensor:

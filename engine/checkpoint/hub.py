@@ -82,11 +82,13 @@ def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callab
 def fetch_modules(model: str, folder: Path) -> None:
     """Adds sentence-transformers' files to a cached model: transformers leaves them out. It asks the hub only once."""
     commit = folder.name
-    if _local(model) or try_to_load_from_cache(model, _MODULE_LIST, revision=commit) is not None:
+    if _local(model):
         return
-    with suppress(StartupError, errors.EntryNotFoundError, OSError):  # Without the list, the caller warns.
+    if try_to_load_from_cache(model, _MODULE_LIST, revision=commit) is None:
+        with suppress(errors.EntryNotFoundError, OSError):  # Without the list, the plan warns.
+            hf_hub_download(model, _MODULE_LIST, revision=commit)  # Unlike a snapshot, it notes that a file is absent.
+    if (folder / _MODULE_LIST).is_file() and not any(any(folder.glob(pattern)) for pattern in _MODULE_FILES):
         _download(model, commit, list(_MODULE_FILES))
-        hf_hub_download(model, _MODULE_LIST, revision=commit)  # Unlike a snapshot, it records that a file is absent.
 
 
 def find_tokenizer(name: str, *, with_code: bool) -> Path:

@@ -17,7 +17,10 @@ from trueodds.ops.reference import DenseWeight, ReferenceKernels
 TOLERANCES = {torch.float32: 4e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 # Shorter than the check's prompts, and than a tile of keys, so that a context which is not split is tried too.
 _SHORT_WINDOW = 15
-_COMPARED = ("embed", "norm", "linear", "multiply", "logits", "store_kv", "convolve", "delta_rule", "take")
+_COMPARED = (
+    *("embed", "norm", "linear", "multiply", "logits", "take"),
+    *("store_kv", "attend_both_ways", "convolve", "delta_rule"),
+)
 
 
 def _assert_near(found: Tensor, expected: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Attention over the paged cache, one code for prefill and decode.
+"""Causal attention over the paged cache, one code for prefill and decode.
 
 A task takes a few consecutive tokens of one sequence and one KV head; its rows are their queries for that head. It
 walks the context in segments with a running softmax. Segments begin at fixed positions, and a hidden position adds an
@@ -63,7 +63,6 @@ class AttendCall(NamedTuple):
     soft_cap: float  # 0 for none.
     window: int
     sinks: Floats
-    causal: int
     tasks: Tasks
     pages: Pages
 
@@ -77,17 +76,12 @@ def run_attend(arguments: int, tokens: int, team: int) -> int:
 
 
 @inline
-def _follows_previous(pages: Pages, token: int, tokens: int) -> bool:
-    """Whether `token` is in the span of the one before it."""
-    if token == 0 or token == tokens or pages.rows[token] != pages.rows[token - 1]:
-        return False
-    return bool(pages.positions[token] == pages.positions[token - 1] + 1)
-
-
-@inline
 def _joins_previous(call: AttendCall, token: int, tokens: int) -> bool:
-    """Whether it is in that one's task too."""
-    return _follows_previous(call.pages, token, tokens) and call.pages.positions[token] % call.tasks.tokens != 0
+    """Whether `token` is in the task of the one before it."""
+    rows, positions = call.pages.rows, call.pages.positions
+    if token == 0 or token == tokens or rows[token] != rows[token - 1]:
+        return False
+    return bool(positions[token] == positions[token - 1] + 1 and positions[token] % call.tasks.tokens != 0)
 
 
 @native
@@ -118,8 +112,6 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
 
     blocks, ahead = on_stack(_SEGMENT_BLOCKS, np.int64), on_stack(_SEGMENT_BLOCKS, np.int64)
     lowest, end = max(0, position + 1 - call.window), position + count
-    while not call.causal and _follows_previous(pages, token + end - position, tokens):
-        end += 1
     for start in range(lowest - lowest % _SEGMENT, end, _SEGMENT):
         first, last = max(lowest - start, 0), min(end - start, _SEGMENT)
         _find_blocks(pages, pages.rows[token], head, start, end, blocks, _SEGMENT_BLOCKS)
@@ -131,10 +123,9 @@ def _attend(task: int, thread: int, arguments: int, tokens: int) -> None:
         _score_segment(scratch, rows, tasks.stride, width, pages.item, blocks, first, last)
         aligned = first - first % SUM_LANES
         for index in range(count):
-            after = position + index + 1 - start
-            seen = after if call.causal else end - start
+            seen = position + index + 1 - start
             for row in range(index * tasks.group, (index + 1) * tasks.group):
-                _bound(call, at(scratch, row * tasks.stride), aligned, last, after - call.window, seen)
+                _bound(call, at(scratch, row * tasks.stride), aligned, last, seen - call.window, seen)
         for row in range(rows):
             _weigh(call, at(scratch, row * tasks.stride), aligned, last)
         _add_segment(scratch, rows, tasks, width, pages.item, blocks, ahead, first, last)

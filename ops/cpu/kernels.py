@@ -14,6 +14,7 @@ from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cpu import calls
 from trueodds.ops.cpu.attention import AttendCall, run_attend, split_into_tasks
 from trueodds.ops.cpu.bank import CpuBank
+from trueodds.ops.cpu.bidirectional import BidirectionalCall, run_bidirectional, scratch_floats
 from trueodds.ops.cpu.convolution import CHANNELS, ConvolveCall, run_convolve
 from trueodds.ops.cpu.delta_rule import DeltaCall, run_delta
 from trueodds.ops.cpu.experts import ExpertsCall, Routes, run_experts, wave_rows
@@ -195,8 +196,18 @@ class CpuKernels:
         out, tasks = self._empty(tokens, width), split_into_tasks(attention)
         scratch = self._empty(self.workers.count * tasks.tokens * tasks.group, tasks.stride)
         rule = attention.scale, attention.soft_cap or 0.0, attention.window or UNLIMITED, attention.sinks
-        pages = pool.pages(attention, layer, spans)
-        self._call(run_attend, tokens, AttendCall(queries, out, scratch, *rule, attention.causal, tasks, pages))
+        self._call(
+            run_attend, tokens, AttendCall(queries, out, scratch, *rule, tasks, pool.pages(attention, layer, spans))
+        )
+        return out
+
+    def attend_both_ways(self, qkv: Tensor, heads: int, scale: float, spans: Spans) -> Tensor:
+        head_dim = qkv.shape[1] // (3 * heads)
+        tokens, _ = _shape(qkv, 3 * heads * head_dim, len(spans.positions))
+        out, pieces = self._empty(tokens, heads * head_dim), self._empty(tokens, 2).view(torch.int32)
+        scratch = self._empty(self.workers.count, scratch_floats(tokens, head_dim))
+        call = BidirectionalCall(qkv, out, spans.starts, pieces, scratch, scratch.shape[1], heads, head_dim, scale)
+        self._call(run_bidirectional, tokens, call)
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:

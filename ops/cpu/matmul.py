@@ -163,12 +163,10 @@ def _finish(call: MatmulCall, sums: Pointer, row: int, rows: int, expert: int, p
     weight, width = call.weight, panels * PANEL
     step = PANEL if weight.gated else LANES
     if address(weight.bias):
-        for index in range(0, rows * width, LANES):
-            store(
-                sums,
-                index,
-                load(sums, index) + load(weight.bias, (expert * weight.panels + panel) * PANEL + index % width),
-            )
+        for first in range(0, width, LANES):
+            bias = load(weight.bias, (expert * weight.panels + panel) * PANEL + first)
+            for index in range(rows):
+                store(sums, index * width + first, load(sums, index * width + first) + bias)
     if weight.limit:
         for index in range(0, rows * width, PANEL):
             store(sums, index, minimum(weight.limit, load(sums, index)))

@@ -1,4 +1,4 @@
-"""Paged attention, for any mix of prefill and decode.
+"""Paged causal attention, for any mix of prefill and decode.
 
 A program takes one KV head, a tile of one span's (token, query head) pairs, and every n-th tile of its keys, where n
 is the span's number of splits. Tiles of keys lie at fixed positions, and one that a token cannot see leaves its sums as
@@ -67,7 +67,6 @@ def attend(
                 float(attention.scale),
                 None if attention.soft_cap is None else float(attention.soft_cap),
                 attention.sinks,
-                CAUSAL=attention.causal,
                 KV_HEADS=attention.kv_heads,
                 GROUP=group,
                 HEAD_DIM=attention.head_dim,
@@ -122,7 +121,6 @@ def _attend(
     scale: tl.tensor,
     soft_cap: tl.tensor | None,
     sinks: tl.tensor | None,
-    CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -149,7 +147,7 @@ def _attend(
     start = tl.load(token_positions + first_token)
     positions = start + pairs // GROUP
     oldest = tl.maximum(start + first_pair // GROUP - window + 1, 0)
-    newest = start + ((tl.minimum(first_pair + ROWS, pair_count) if CAUSAL else pair_count) - 1) // GROUP
+    newest = start + (tl.minimum(first_pair + ROWS, pair_count) - 1) // GROUP
     blocks_of_row = block_table + tl.load(token_rows + first_token).to(tl.int64) * table_stride
     first_step = oldest // KEYS
     first_step += (split + splits - first_step % splits) % splits
@@ -173,8 +171,7 @@ def _attend(
         scores = tl.dot(own, tl.trans(tl.load(keys, mask=wanted, other=0.0)), input_precision="ieee")
         scores = scores * (scale * _LOG2_E) if soft_cap is None else capped(scores * scale, soft_cap) * _LOG2_E
         distance = positions[:, None] - seen[None, :]
-        visible = distance >= 0 if CAUSAL else stored[None, :]
-        scores = tl.where(visible & (distance < window), scores, -float("inf"))
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)

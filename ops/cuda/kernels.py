@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from trueodds.ops.batch import Batch, Spans
 from trueodds.ops.cuda.attention import attend
+from trueodds.ops.cuda.bidirectional import attend_both_ways
 from trueodds.ops.cuda.convolution import convolve
 from trueodds.ops.cuda.delta_rule import delta_rule
 from trueodds.ops.cuda.experts import mix_experts
@@ -113,6 +114,10 @@ class CudaKernels:
     def attend(self, queries: Tensor, attention: Attention, pool: PagedPool, layer: int, spans: Spans) -> Tensor:
         launch = partial(attend, attention, pool.layers[layer], self._processors, self.batch_invariant)
         return by_spans(launch, spans, torch.empty_like(queries), queries)
+
+    def attend_both_ways(self, qkv: Tensor, heads: int, scale: float, spans: Spans) -> Tensor:
+        out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+        return by_spans(partial(attend_both_ways, heads, scale), spans, out, qkv)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         return by_spans(partial(convolve, convolution, states), batch, torch.empty_like(x), x)

@@ -74,6 +74,9 @@ class Rig:
         table = self.integers([[0]] * (len(spans) + 4))
         return make_batch([0] * sum(span.length for span in own), own, [0] * len(own), table, slots)
 
+    def whole_spans(self, *lengths):
+        return self.recurrent_batch(*((row, 0, length, 0, {}) for row, length in enumerate(lengths))).tokens
+
     def block_table(self, rows, length):
         """Scattered blocks. As in the engine, block 0 and a last row belong to no sequence."""
         blocks = 1 + torch.randperm(rows * blocks_for(length), generator=self._generator).view(rows, -1)

@@ -27,9 +27,11 @@ def test_alone_in_chunks_and_in_a_crowd(kernels, fields):
     assert_same_bits(torch.cat(pieces), whole)
 
 
-def test_attention_that_is_not_causal_alone_and_in_a_crowd(kernels):
-    network = Network(kernels, 3, 48, causal=False)
-    assert_same_bits(network.logits((1, 0, 20), (0, 0, 41), (2, 0, 3))[20:61], network.logits((0, 0, 41)))
+def test_attention_both_ways_alone_and_in_a_crowd(kernels):
+    rig = Rig(kernels)
+    qkv = rig.floats(100, 3 * 2 * 24)
+    crowd = kernels.attend_both_ways(qkv, 2, 0.2, rig.whole_spans(21, 70, 9))
+    assert_same_bits(kernels.attend_both_ways(qkv[21:91].clone(), 2, 0.2, rig.whole_spans(70)), crowd[21:91])
 
 
 def test_experts_give_a_token_the_same_bits_beside_any_others(kernels):

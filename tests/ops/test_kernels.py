@@ -94,12 +94,18 @@ def test_attention_in_prefill_and_decode(kernels, shape, fields):
     assert_matches_reference(kernels, compute)
 
 
-@pytest.mark.parametrize("window", [None, 21])
-def test_attention_that_is_not_causal_sees_to_the_end_of_its_span_and_no_further(kernels, window):
+@pytest.mark.parametrize(("heads", "head_dim"), [(2, 32), (3, 26)])
+def test_attention_both_ways_sees_all_of_its_span_and_no_other(kernels, heads, head_dim):
     def compute(rig):
-        cache = paged(rig, rig.attention(2, 2, 32, rotated=0, causal=False, window=window), 3, 272)
-        attend(rig, *cache, (0, 0, 64), (2, 0, 16), scale=torch.nan)
-        return attend(rig, *cache, (0, 0, 50), (1, 0, 261), (2, 0, 1))
+        qkv = rig.floats(321, 3 * heads * head_dim) * 2
+        qkv[50:59] = torch.nan
+        out = rig.kernels.attend_both_ways(qkv, heads, 0.2, rig.whole_spans(50, 9, 261, 1))
+        return [
+            out[:50],
+            out[59:],
+            out[50:59].isnan(),
+            rig.kernels.attend_both_ways(qkv[:0], heads, 1.0, rig.whole_spans()),
+        ]
 
     assert_matches_reference(kernels, compute)
 

@@ -14,7 +14,7 @@ from trueodds.ops.protocol import Pool, Weight
 
 @dataclass(eq=False)
 class Encoder(Decoder[Weight, Pool]):
-    """Each span is a whole sequence. Its keys and values pass through a pool of one layer."""
+    """Each span is a whole sequence."""
 
     paged = False
 

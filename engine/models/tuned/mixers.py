@@ -36,7 +36,7 @@ class Mixer(ABC, Generic[Weight]):
 class SelfAttention(Mixer[Weight]):
     qkv: Linear[Weight]
     attention: Attention
-    kv_layer: int  # Its own, unless it shares an earlier layer's KV, or as in an encoder its place.
+    kv_layer: int  # Its own, unless it shares an earlier layer's KV.
     gate: Linear[Weight] | None
 
     def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
@@ -49,6 +49,20 @@ class SelfAttention(Mixer[Weight]):
         if self.gate is not None:
             attended = kernels.multiply(attended, step.linear(x, self.gate, norm=self.norm))
         return x, attended
+
+
+@dataclass(frozen=True)
+class BidirectionalAttention(Mixer[Weight]):
+    """An encoder's. Each span is a whole sequence, so it stores nothing."""
+
+    qkv: Linear[Weight]
+    heads: int
+    scale: float
+
+    def _mix(self, step: Step[Weight, Pool], x: Tensor, last: bool) -> tuple[Tensor, Tensor]:
+        qkv = step.linear(x, self.qkv, norm=self.norm)
+        attended = step.kernels.attend_both_ways(qkv, self.heads, self.scale, step.batch.tokens)
+        return step.narrow(x, attended) if last else (x, attended)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class Architecture:
 
     def cache_shape(self, positions: int, kv_dtype: torch.dtype) -> CacheShape:
         if self.family.encoder:
-            return CacheShape(2 * self.hidden_size * kv_dtype.itemsize, one_step=True)
+            return CacheShape(0, one_step=True)
 
         def token_bytes(sliding: bool) -> int:
             own = [it for it in self.attentions if it.kv_source is None and it.slides_within(positions) == sliding]

@@ -36,7 +36,7 @@ class Shape:
     gates: bool = False  # Sigmoids scale attention's output, and a shared expert's.
     gemma: int = 0  # Its generation. A scaled embedding, capped logits, a window, and norms after each half of a layer.
     gpt2: bool = False  # Layer norm, learned positions and no gate.
-    causal: bool = True
+    encoder: bool = False
     unusual: bool = False  # A biased convolution of three taps, and shares of all the experts.
 
 
@@ -47,7 +47,7 @@ SHAPES = {
     "Qwen3-8B": Shape(BF16, 151936, 4096, 12288, [(32, 8, 128, 128)], qk_norm=True),
     "Gemma-2-9B": Shape(BF16, 256000, 3584, 14336, [(16, 8, 256, 256)], GELU, gemma=2),
     "GPT-2": Shape(torch.float32, 50257, 768, 3072, [(12, 12, 64, 0)], GELU, bias=True, gpt2=True),
-    "MiniLM-L6": Shape(torch.float16, 30522, 384, 1536, [(12, 12, 32, 0)], "gelu", bias=True, gpt2=True, causal=False),
+    "MiniLM-L6": Shape(torch.float16, 30522, 384, 1536, [(12, 12, 32, 0)], "gelu", bias=True, gpt2=True, encoder=True),
     "Mixtral-8x7B": Shape(BF16, 32000, 4096, 14336, [(32, 8, 128, 128)], experts=(8, 2)),
     "gpt-oss-20b": Shape(
         BF16, 201088, 2880, 2880, [(64, 8, 64, 64)], ClampedSwiglu(1.702, 7.0), (32, 4), bias=True, sinks=True
@@ -102,9 +102,11 @@ class Model:
             self._attend(x, attention, layer, batch)
             if shape.gemma == 4:  # As in its smaller models.
                 self._attend(x, replace(attention, shares_kv=True, k_norm=None, v_norm=None), layer, batch)
+            if shape.encoder:
+                kernels.attend_both_ways(self._from_stream(x, attention.qkv_width), attention.heads, 0.2, batch.tokens)
         self._adapt(x, batch)
         x = self._feed_forward(kernels.take(x, batch.output_index))
-        if not shape.causal:  # A classifier's pooler.
+        if shape.encoder:
             x = kernels.linear(x, self._weight(shape.hidden, shape.hidden, activation="tanh"))
         return kernels.norm(x, self._norm(shape.hidden))
 
@@ -173,7 +175,6 @@ class Model:
             rotary=floats(8192, rotated) if rotated else None,
             v_norm=norm if shape.gemma == 4 else None,
             sinks=floats(heads) if shape.sinks else None,
-            causal=shape.causal,
         )
 
     def _norm(self, width):

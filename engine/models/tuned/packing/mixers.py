@@ -5,7 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trueodds.engine.models.tuned.mixers import GatedDeltaNet, Mixer, SelfAttention, ShortConvolution
+from trueodds.engine.models.tuned.mixers import (
+    BidirectionalAttention,
+    GatedDeltaNet,
+    Mixer,
+    SelfAttention,
+    ShortConvolution,
+)
 from trueodds.engine.models.tuned.packing.parts import Parts, Projections
 from trueodds.engine.models.tuned.shapes import AttentionShape, ConvolutionShape, DeltaShape, Rope
 from trueodds.ops.protocol import Attention, Convolution, DeltaRule, Norm, Pool, Weight
@@ -17,7 +23,22 @@ def pack_mixer(parts: Parts[Weight, Pool], index: int, rotary: Mapping[Rope, Ten
         return _gated_delta_net(parts, shape)
     if isinstance(shape, ConvolutionShape):
         return _short_convolution(parts, shape)
+    if parts.architecture.family.encoder:
+        return _bidirectional_attention(parts, shape)
     return _self_attention(parts, shape, index, rotary[shape.rope] if shape.rope else None)
+
+
+def _bidirectional_attention(parts: Parts[Weight, Pool], shape: AttentionShape) -> BidirectionalAttention[Weight]:
+    names, width = parts.architecture.family.names, shape.heads * shape.head_dim
+    norm, residual = parts.around(names.mixer_norm, names.after_mixer_norm)
+    return BidirectionalAttention(
+        norm=norm,
+        qkv=parts.pack(parts.matrix("qkv", names.qkv, [width] * 3, parts.architecture.hidden_size)),
+        heads=shape.heads,
+        scale=shape.scale,
+        output=parts.output("attention_out", names.attention_out, width),
+        residual=residual,
+    )
 
 
 def _self_attention(
@@ -52,17 +73,15 @@ def _self_attention(
         v_norm=unscaled if family.value_norm and not shares else None,
         sinks=parts.floats(names.sinks, shape.heads) if names.sinks else None,
         shares_kv=shares,
-        causal=not family.encoder,
     )
-    norm, residual = parts.around(names.mixer_norm, names.after_mixer_norm)
     return SelfAttention(
-        norm=norm,
+        norm=parts.norm(names.mixer_norm),
         qkv=parts.pack(qkv),
         attention=attention,
-        kv_layer=0 if family.encoder else index if shape.kv_source is None else shape.kv_source,
+        kv_layer=index if shape.kv_source is None else shape.kv_source,
         gate=gate,
         output=parts.output("attention_out", names.attention_out, queries),
-        residual=residual,
+        residual=parts.residual(names.after_mixer_norm),
     )
 
 
