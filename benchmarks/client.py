@@ -17,7 +17,8 @@ class Client:
     def __init__(self, url: str) -> None:
         """Raises OSError while nothing answers at `url`."""
         self._url = urlsplit(url.rstrip("/").removesuffix("/v1"))
-        self._model = json.loads(self.get("/v1/models"))["data"][0]["id"]
+        card = json.loads(self.get("/v1/models"))["data"][0]
+        self._model, self.generates = card["id"], card.get("task", "generate") == "generate"
 
     @property
     def port(self) -> int | None:

@@ -222,7 +222,8 @@ def serve(command: Sequence[str], settings: dict[str, str] | None = None) -> Ite
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-3000:]}")
                 time.sleep(0.05)
             process.start_seconds = time.perf_counter() - started
-            _WARM_UP.rate(client)
+            if client.generates:
+                _WARM_UP.rate(client)
             process.send(signal.SIGSTOP)
             yield Server(client, process)
 

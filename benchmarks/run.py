@@ -8,6 +8,7 @@ from benchmarks import busy_device, host_step, hybrid, large_model, mixed_load, 
 from benchmarks.banned_text import banned_text
 from benchmarks.classification import classification
 from benchmarks.costs import costs
+from benchmarks.embeddings import embeddings
 from benchmarks.gguf_race import gguf_race
 from benchmarks.growth import growth
 from benchmarks.race import large_race, mixture_race, race
@@ -32,6 +33,7 @@ SECTIONS: dict[str, Callable[[Namespace], str]] = {
     "mixture-race": lambda options: mixture_race(options.rounds, options.peers),
     "hybrid": lambda options: hybrid.measure(options.rounds),
     "classification": lambda options: classification(options.rounds),
+    "embeddings": lambda options: embeddings(options.rounds),
     "mixed-load": lambda options: mixed_load.measure(options.rounds),
     "costs": lambda options: costs(options.rounds),
     "banned-text": lambda options: banned_text(options.rounds),

@@ -24,6 +24,7 @@ TOO_MANY_ADAPTERS = "Too little memory for adapters: lower EngineConfig.max_lora
 _SCORE_BYTES = 8 * MAX_CACHED_ALTERNATIVES + 512
 # The prefix cache fills whatever it is given, so on a shared machine it gets no more than this unless asked.
 _CPU_CACHE_BYTES = 4 * GIB
+_WHOLE_INPUTS_TOKENS = 1024  # Whole inputs leave the end of a step empty, and such models are small.
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,8 @@ def _batch_limits(config: EngineConfig, device: torch.device, model: Sizes, cont
     """With a step's most tokens and sequences."""
     defaults = _CPU if device.type == "cpu" else _GPU
     least = context if model.cache_shape.one_step else 0
-    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0, least)
+    usual = max(defaults.batched_tokens, _WHOLE_INPUTS_TOKENS if least else 0, least)
+    tokens = config.max_num_batched_tokens or max(usual, config.max_num_seqs or 0)
     if tokens < least:
         raise StartupError(
             f"This model reads each input in one step, so EngineConfig.max_num_batched_tokens must be at least its "

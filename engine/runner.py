@@ -186,6 +186,7 @@ class Runner:
             self._block_table.device,
             [chunk.states for chunk in chunks if chunk.states],
             decodes.states,
+            [chunk.after_outputs for chunk in chunks] if self._pooler else 0,
         )
         if any(chunk.token_types for chunk in chunks):
             types = [it for chunk in chunks for it in chunk.token_types or [0] * len(chunk.token_ids)]

@@ -54,7 +54,7 @@ class Spans:
 class Batch:
     token_ids: Tensor  # [T]
     tokens: Spans
-    outputs: Spans  # The O tokens whose final hidden state is wanted: a suffix of each span. O may be 0.
+    outputs: Spans  # The O tokens whose final hidden state is wanted: a run in each span. O may be 0.
     output_index: Tensor  # [O], where they are among the T
     loads: Tensor  # [T]: at a span's first token, the slot of the recurrent state before it
     saves: Tensor  # [T]: the slot for the state after each token, or NO_SLOT
@@ -68,10 +68,12 @@ def make_batch(
     block_table: Tensor,
     states: Sequence[StateSlots] = (),
     in_place: ArrayLike = (),
+    after_outputs: ArrayLike = 0,
 ) -> Batch:
     """Sends a batch to `block_table`'s device in one copy. `outputs[i]` counts the wanted last tokens of span i.
 
     The first spans may be single tokens that each update one of the slots `in_place`. `states` is for the others.
+    An encoder's spans may go on for so many tokens `after_outputs`.
     """
     host = spans if isinstance(spans, HostSpans) else HostSpans.of(spans)
     ids, counts = np.asarray(token_ids, np.int32), np.asarray(outputs, np.int32)
@@ -81,7 +83,7 @@ def make_batch(
         wanted, columns = host, [np.arange(total, dtype=np.int32)]
     else:
         some = counts.nonzero()[0]
-        skipped = (host.lengths - counts)[some]
+        skipped = (host.lengths - counts - np.asarray(after_outputs, np.int32))[some]
         wanted = HostSpans(host.rows[some], host.starts[some] + skipped, counts[some])
         own = _flatten(wanted, total)
         columns = [_ranges(flat[2][some] + skipped, wanted.lengths, own[2]), *own]

@@ -131,13 +131,14 @@ class ScheduleBuilder:
         if positions.stop < sequence.prompt_len and table.blocks and table.blocks[-1].ref_count > 1:
             landmarks.append(positions.stop)  # Another may be reading the same prompt, and have the next turn.
         self.cache.extend(table, token_ids[table.length - start :] + [PLACEHOLDER] * len(draft))
-        outputs = range(first_output, positions.stop + len(draft))
+        after_outputs = sequence.after_outputs
+        outputs = range(first_output, positions.stop + len(draft) - after_outputs)
         self.cache.mark_outputs(table, outputs)
         slots = table.slots(outputs)
         states = self.carry.advance(table, positions, len(draft), landmarks)
         self.schedule.publish(sequence.row, table)
         types = sequence.request.token_types[start : positions.stop]
-        self.schedule.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, states, types))
+        self.schedule.chunks.append(Chunk(sequence.row, start, token_ids + draft, slots, states, types, after_outputs))
         self._count_prompt(sequence, positions.stop, cached=False)
         count, work = len(positions) + len(draft), self.schedule.work
         work.tokens += count

@@ -17,6 +17,7 @@ class PooledSequence(Sequence):
     def __init__(self, index: int, request: Request, steering: Steering, pooled: range, *, one_step: bool) -> None:
         super().__init__(index, request, steering, (0, 0), frozenset(), len(request.tokens), 0)
         self.pooled, self._one_step = pooled, one_step
+        self.after_outputs = self.input_length - pooled.stop
 
     @property
     def input_length(self) -> int:

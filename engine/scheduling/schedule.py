@@ -25,7 +25,9 @@ class Chunk(NamedTuple):
     token_ids: list[int]
     output_slots: list[int]  # Where the hidden states of its last tokens go.
     states: StateSlots | None
+    # Only for a model that reads a whole sequence at once.
     token_types: Items[int] = ()  # Empty is all 0.
+    after_outputs: int = 0  # Tokens that follow those outputs.
 
 
 class Draw(NamedTuple):

@@ -16,6 +16,8 @@ NO_ROW = -1
 
 
 class Sequence:
+    after_outputs = 0  # The last tokens of its chunk, whose own hidden states are not wanted.
+
     def __init__(
         self,
         index: int,

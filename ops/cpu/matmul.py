@@ -31,7 +31,7 @@ from trueodds.ops.cpu.simd import (
     store,
     store_first,
 )
-from trueodds.ops.cpu.target import LANES
+from trueodds.ops.cpu.target import CACHE_LINE, LANES
 from trueodds.ops.cpu.tiles import MATMUL_ROWS, shape_of
 from trueodds.ops.cpu.weights import LONGEST_CHUNK, PackedWeight
 from trueodds.ops.cpu.workers import for_each
@@ -119,6 +119,8 @@ def lay_out_row(call: MatmulCall, source: int, bands: int, row: int, height: int
     for chunk in range(weight.chunks):
         place = (row - within) * weight.chunks + chunk * height + within
         target, first = pointer(bands + place * weight.x_bytes, np.float32), chunk * weight.chunk
+        for line in range(0, weight.x_bytes, CACHE_LINE):  # Of the next band: scattered stores wait for their lines.
+            prefetch(target, (height * weight.chunks * weight.x_bytes + line) // 4)
         for column in range(0, weight.chunk, LANES):
             prefetch(x, width + first + column)
             if address(weight.order):

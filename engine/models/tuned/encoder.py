@@ -54,5 +54,5 @@ class Encoder(Decoder[Weight, Pool]):
         x = kernels.embed(types, self.token_types, residual=kernels.embed(batch.token_ids, self.embedding))
         x = kernels.norm(kernels.embed(positions, self.positions, residual=x), self.outer_norm)
         for layer in self.layers:
-            x = layer.feed_forward(step, layer.mixer(step, x, last=False))
-        return kernels.take(x, batch.output_index)
+            x = layer.feed_forward(step, layer.mixer(step, x, last=layer is self.layers[-1]))
+        return x
