@@ -49,7 +49,7 @@ def write_model(folder, config, *, dtype=torch.float32, seed=0, **options):
         config.architectures, config.dtype = ["LlamaForCausalLM"], dtype
         config.save_pretrained(folder)
         tensors = {
-            name: _random(shape, generator, 0.0 if name.endswith("bias") else 1.0).to(dtype)
+            name: random_like(shape, generator, 0.0 if name.endswith("bias") else 1.0).to(dtype)
             for name, shape in _llama_shapes(config).items()
         }
         save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
@@ -59,7 +59,7 @@ def write_model(folder, config, *, dtype=torch.float32, seed=0, **options):
         model = model_class(config).from_config(config)
     scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for parameter in [*model.parameters(), *scalars]:
-        parameter.data = _random(parameter.shape, generator, parameter.data)
+        parameter.data = random_like(parameter.shape, generator, parameter.data)
     for name, parameter in model.named_parameters():
         if name.endswith("linear_attn.A_log"):  # Otherwise most heads would forget at once, and hide a lost state.
             parameter.data = torch.linspace(-5, 1, len(parameter))
@@ -83,7 +83,7 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     tokenizer.save_pretrained(folder)
 
 
-def _random(shape, generator, neutral):
+def random_like(shape, generator, neutral):
     """Keeps activations near unit size, so that attention is far from uniform and a wrong position shows.
 
     A vector lies around `neutral`, which for a norm is 1 in most families and 0 in Gemma.

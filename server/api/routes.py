@@ -52,7 +52,8 @@ class Route(NamedTuple):
     def check(self, pipeline: Pipeline) -> None:
         """Raises ApiError unless the model can serve it."""
         if not self.served_by(pipeline):
-            labels = f", with {pipeline.engine.engine.vector_size} labels" * _classifies(pipeline)
+            count = pipeline.engine.engine.vector_size
+            labels = f", with {count} labels" if _classifies(pipeline) and count > 1 else ""
             served = ", ".join(route.path for route in ROUTES if route.served_by(pipeline))
             message = f"This model cannot serve {self.path}: its task is {pipeline.task} (--task){labels}."
             raise ApiError(400, f"{message} It serves {served}.", code="unsupported_route")

@@ -1,8 +1,9 @@
 """Prints digests of a seeded reply and a scored text, for each setting whose bits are the same on every processor.
 
-A real dense model runs in each setting, and a tiny one of each family that has kernels of its own in fp32.
+A real dense model runs in each setting, and a tiny one of each family that has kernels of its own in fp32. For
+"encoders", the two digests are of embeddings and of a cross-encoder's logits.
 
-usage: python -m tests.engine.recorded [SETTING or FAMILY ...]
+usage: python -m tests.engine.recorded [NAME ...]
 """
 
 import hashlib
@@ -23,6 +24,8 @@ from trueodds.engine import Engine, EngineConfig, SamplingParams
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"fp32": {}, "int8": {"arithmetic": "int8"}, "int8-weights": {"quantization": "int8"}}
 FAMILIES = ["Qwen3.5-35B-A3B, text", "gemma-4-26B-A4B", "gpt-oss-20b", "LFM2-1.2B"]
+ENCODERS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+NAMES = [*SETTINGS, *FAMILIES, "encoders"]
 # Longer than one segment of attention.
 SCORED = " ".join(f"{number} times {number} is {number * number}." for number in range(3, 26))
 REPLY = SamplingParams(
@@ -50,7 +53,17 @@ def write_family(folder, name):
     return str(folder)
 
 
+def encoder_digests():
+    engine = Engine(EngineConfig(ENCODERS[0], device="cpu", max_model_len=512))
+    ids = engine.checkpoint.tokenizer([SCORED, SCORED * 2, "The old lighthouse"]).input_ids
+    reranker = Engine(EngineConfig(ENCODERS[1], device="cpu"))
+    own = (hashlib.sha256(np.stack(it.pool(ids)).tobytes()).hexdigest()[:16] for it in (engine, reranker))
+    return dict(zip(("reply", "scored"), own, strict=True), fingerprint=engine.fingerprint)
+
+
 def digests(name):
+    if name == "encoders":
+        return encoder_digests()
     with tempfile.TemporaryDirectory() as folder:
         model = MODEL if name in SETTINGS else write_family(Path(folder), name)
         engine = Engine(EngineConfig(model, device="cpu", kv_cache_memory=2**26, **SETTINGS.get(name, {})))
@@ -66,4 +79,4 @@ def digests(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: digests(name) for name in sys.argv[1:] or [*SETTINGS, *FAMILIES]}))
+    print(json.dumps({name: digests(name) for name in sys.argv[1:] or NAMES}))

@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from tests.engine.recorded import FAMILIES, SETTINGS, digests
+from tests.engine.recorded import NAMES, digests
 
 RECORDED = {
     "fp32": ("380134b4c0f3cdd3", "51de55b2be4f2b04"),
@@ -19,6 +19,7 @@ RECORDED = {
     "gemma-4-26B-A4B": ("b670c71a6ea05f16", "05dfcd7efdce1eac"),
     "gpt-oss-20b": ("9cdfce2faaeff7ad", "2124aeba7498dbd2"),
     "LFM2-1.2B": ("9399b5bcae9ec61a", "696d1ba3bf7a3b6f"),
+    "encoders": ("0fb15351dd13daa7", "f418cd9c24a73ab1"),
 }
 AS_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -30,11 +31,18 @@ AS_AVX2 = {
 
 @pytest.fixture(scope="module")
 def native():
-    return {name: digests(name) for name in [*SETTINGS, *FAMILIES]}
+    return {name: digests(name) for name in NAMES}
 
 
 def test_on_this_processor(native):
     assert {name: (own["reply"], own["scored"]) for name, own in native.items()} == RECORDED
+
+
+@pytest.mark.slow
+def test_of_encoders():
+    """By themselves, for tests/ops/sixteen_lanes.py."""
+    own = digests("encoders")
+    assert (own["reply"], own["scored"]) == RECORDED["encoders"]
 
 
 @pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")

@@ -233,5 +233,5 @@ def test_what_would_be_rounded_or_untied_or_untuned_is_refused(tmp_path):
     for served, new in ((tied, tmp_path / "apart"), (tmp_path / "apart", tied)):
         with pytest.raises(InvalidRequest, match="tied"):
             serve(served).update_weights(new)
-    with pytest.raises(InvalidRequest, match="only a model on the tuned path"):
+    with pytest.raises(InvalidRequest, match="only a model that generates on the tuned path"):
         serve(general := write("general", hidden_act="relu")).update_weights(general)

@@ -1,4 +1,4 @@
-"""Runs quantized weights and adapters with AVX-512's tiles and VNNI's unsigned products on any x86, in portable code.
+"""Runs quantized weights, adapters and encoders with AVX-512's tiles and VNNI's unsigned products on any x86, in portable code.
 
 usage: python -m tests.ops.sixteen_lanes, with a NUMBA_CACHE_DIR of its own
 """
@@ -22,5 +22,9 @@ if __name__ == "__main__":
         return sums
 
     products.INT8 = products.INT8._replace(add=unsigned_by_signed, unsigned=True)
-    files = "tests/ops/test_quantized.py", "tests/ops/test_adapters.py"
+    files = (
+        "tests/ops/test_quantized.py",
+        "tests/ops/test_adapters.py",
+        "tests/engine/test_recorded_bits.py::test_of_encoders",
+    )
     sys.exit(pytest.main(["-q", *files, "-k", "(not its_width or Q4_K or Q8_0) and not triton"]))

@@ -115,7 +115,7 @@ def test_a_path_that_is_no_folder_says_so(folder):
         ({"hidden_size": "64"}, "hidden_size"),
         ({"model_type": "unheard-of"}, "unheard-of"),
         ({"model_type": "t5"}, "encoder-decoder"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "does not predict the next token"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "does not predict the next token"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "both rope_scaling and rope_parameters"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": -1.0}}, "rope_theta"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": "4"}}, "factor"),

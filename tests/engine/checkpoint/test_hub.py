@@ -7,11 +7,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from tests.adapters import write_adapter
 from tests.engine.models.driving import edit_json
 from tests.ggml import write_gguf
+from tests.pooling.checkpoints import add_modules, dense, pooling, write
 from tests.tiny import write_checkpoint
 from trueodds.engine import StartupError
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
@@ -44,6 +45,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode())
         elif model == "gated":
             self.reply(401, error="GatedRepo")
+        elif file not in files:
+            self.reply(404, error="EntryNotFound")
         else:
             self.reply(200, files[file].read_bytes())
 
@@ -99,6 +102,26 @@ def test_only_what_is_needed_is_downloaded(hub):
     assert downloaded(hub) == needed
 
 
+@pytest.mark.parametrize("cached_by_transformers", [False, True])
+def test_an_embedder_s_own_files_are_downloaded_once(hub, tmp_path, cached_by_transformers):
+    hub.folder = add_modules(write(tmp_path / "embedder"), pooling("cls"), dense(64, 8))
+    if cached_by_transformers:
+        snapshot_download("maker/open", allow_patterns=["config.json", "token*", "model.safetensors"])
+    first = Checkpoint.open("maker/open").pooling
+    assert first.modes == ["cls"] and (first.dense[0].folder / "model.safetensors").is_file()
+    hub.requests.clear()
+    assert (Checkpoint.open("maker/open").pooling, hub.requests) == (first, [])
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_an_encoder_without_such_files_starts_again_without_the_hub(hub, tmp_path, monkeypatch, offline):
+    hub.folder = write(tmp_path / "encoder")
+    snapshot_download("maker/open") if offline else Checkpoint.open("maker/open")
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert Checkpoint.open("maker/open").pooling.guessed and hub.requests == []
+
+
 def test_an_adapter_is_downloaded_once_and_alone(hub):
     write_adapter(hub.folder, hub.folder)
     folder = find_adapter("maker/open", LORA_FILES)
@@ -133,7 +156,7 @@ def test_a_damaged_download_is_mended_by_doing_as_the_error_says(hub):
 
 
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):
-    edit_json(hub.folder / "config.json", architectures=["LlamaForSequenceClassification"])
+    edit_json(hub.folder / "config.json", architectures=["LlamaForTokenClassification"])
     with pytest.raises(StartupError, match="does not predict the next token"):
         Checkpoint.open("maker/open")
     assert "model.safetensors" not in downloaded(hub)

@@ -30,7 +30,7 @@ def assert_served(folder, path, tolerance=1e-4, **options):
 
 def test_every_tuned_family_has_a_published_config():
     parts = [part for fields in PUBLISHED.values() for part in (fields, fields.get("text_config", fields))]
-    assert {part["model_type"] for part in parts} == set(FAMILIES)
+    assert {part["model_type"] for part in parts} == {name for name, it in FAMILIES.items() if not it.encoder}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -107,7 +107,7 @@ def test_a_field_that_the_decoder_implements_is_obeyed(name, changes, tmp_path):
     ("name", "changes", "reason"),
     [
         ("Llama-2-7b", {"hidden_act": "relu2"}, "relu2"),
-        ("gpt2", {"activation_function": "gelu"}, "'gelu'"),
+        ("gpt2", {"activation_function": "relu"}, "'relu'"),
         ("gemma-3-1b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
     ],
 )

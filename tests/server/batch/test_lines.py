@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.adapters import write_adapter
+from tests.pooling.checkpoints import write
 from tests.server.batch.running import SMALL, line, mixed, saved, timeless
 from trueodds.engine import StartupError
 from trueodds.server.api.routes import ROUTES
@@ -36,7 +37,16 @@ BODIES = {
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [50, 60]},
 }
+RANKED = {"query": "a", "documents": ["b", "the cat"]}
+SCORED = {"text_1": "a", "text_2": "b"}
+POOLED = {
+    "/v1/embeddings": {"input": ["a", "the cat"], "encoding_format": "base64", "input_type": "query"},
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RANKED),
+    **dict.fromkeys(("/score", "/v1/score"), SCORED),
+    "/classify": {"input": "a"},
+}
 REFUSED = [
+    ("/v1/embeddings", {"input": "a"}),
     ("/v1/completions", {"prompt": "a", "model": "gpt-4o"}),
     ("/v1/completions", {"prompt": "a" * 600}),
     ("/v1/completions", {"prompt": "a", "temperature": float("nan")}),
@@ -48,7 +58,7 @@ VARYING = re.compile(r'[0-9a-f]{32}|"(created|created_at|completed_at)": \d+')
 
 
 def test_every_route_gives_what_http_gives(batch, tiny_folder):
-    assert BODIES.keys() == {route.path for route in ROUTES}
+    assert BODIES.keys() | POOLED.keys() == {route.path for route in ROUTES}
     # With a salt each, no two share a cache, and even the usage must agree.
     sent = [(url, body | {"cache_salt": url}) for url, body in (*BODIES.items(), *REFUSED)]
     results = batch([json.dumps(line(at, url, **body)).encode() for at, (url, body) in enumerate(sent)])
@@ -56,8 +66,22 @@ def test_every_route_gives_what_http_gives(batch, tiny_folder):
     assert results[1]["response"]["headers"] == {"x-trueodds-ignored-fields": "temprature"}
     assert "x-trueodds-warning" in results[7]["response"]["headers"]  # Its prompt ends in a space.
     assert [at for at, it in enumerate(results) if "seed" in it] == [0, 2, 3, 5]
+    assert_http_agrees(sent, results, model=tiny_folder)
 
-    app = load_app(flags := ServeFlags(model=tiny_folder, **SMALL), Metrics("tiny"))
+
+@pytest.mark.parametrize(("task", "refused"), [("embed", "/classify"), ("classify", "/v1/embeddings")])
+def test_so_do_the_routes_that_pool(batch, tmp_path, task, refused):
+    flags = {"model": str(write(tmp_path / "model", "bert", "ForSequenceClassification", num_labels=1)), "task": task}
+    results = batch([line(url, url, **body) for url, body in POOLED.items()], **flags)
+    assert [it["custom_id"] for it in results if it["error"]] == [refused]
+    assert batch.summary["prompt_tokens"] == sum(
+        it["response"]["body"]["usage"]["total_tokens"] for it in results if not it["error"]
+    )
+    assert_http_agrees(POOLED.items(), results, **flags)
+
+
+def assert_http_agrees(sent, results, **settings):
+    app = load_app(flags := ServeFlags(**settings | SMALL), Metrics("tiny"))
     guarded = GuardedApp(app, flags, lambda status: None, app.state.pipeline.budget)
 
     async def served(scope, receive, send):

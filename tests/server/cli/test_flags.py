@@ -30,6 +30,7 @@ def parsed(command, *words):
 def other_value(flag):
     """Text for a flag that differs from its default."""
     special = {
+        "task": "embed",
         "dtype": "float16",
         "quantization": "int8",
         "arithmetic": "bf16",

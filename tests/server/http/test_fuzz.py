@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.pooling.checkpoints import write
 from tests.server.http.hostile import TEXTS, Bodies
 from tests.server.process import SLOW, events_of, serve, strict_json, wait_until_idle
 
@@ -62,6 +63,17 @@ OVERLAYS = [
         "tool_choice": {"type": "custom", "name": "f"},
         "input": [{"type": "custom_tool_call", "call_id": "1", "name": "f", "namespace": "n", "input": "a"}],
     },
+]
+OVERLAYS += [
+    {"truncate_prompt_tokens": 9, "truncation_side": "left"},
+    {"input": [[0, 5, 2]], "dimensions": 3, "encoding_format": "base64"},
+    {
+        "input": None,
+        "messages": [{"role": "user", "content": "Hi"}],
+        "add_generation_prompt": False,
+        "prompt_name": None,
+    },
+    {"documents": [{"text": "[SEP]"}, "<|im_end|>"]},
 ]
 SHORT = {"max_tokens": 3, "max_output_tokens": 3, "seed": 1}
 
@@ -147,5 +159,24 @@ def test_hostile_requests_get_only_2xx_and_4xx_in_strict_json_and_a_witness_keep
             done.set()
         assert len(alone) == WITNESS["max_tokens"]
         assert watching.result() and all(heard == alone for heard in watching.result())
+        wait_until_idle(client)
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["embed", "classify"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_so_do_those_to_a_model_that_pools(tmp_path, family, task):
+    model = write(tmp_path / "model", family, "ForSequenceClassification", num_labels=1)
+    with serve(tmp_path, model, "--task", task) as server, server.client() as client:
+        document, witness = client.get("/openapi.json").json(), {"text_1": "The", "text_2": "witness"}
+        alone = client.post("/score", json=witness).json()["data"]
+        for path, operations in document["paths"].items():
+            if "Pooling" in operations.get("post", {}).get("tags", ()):
+                assert fuzz(client, "post", path, bodies_for(operations["post"], Bodies(document)), EXAMPLES) >= {
+                    200,
+                    400,
+                }
+        assert client.post("/score", json=witness).json()["data"] == alone
         wait_until_idle(client)
         assert "Traceback" not in server.log
