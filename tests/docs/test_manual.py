@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.process import PATIENCE
+from tests.server.process import PATIENCE, serve
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +36,16 @@ def test_the_readmes_examples(server):
 def test_the_classification_recipe(server):
     [(language, code, shown)] = EXAMPLE.findall((ROOT / "docs/scoring.md").read_text())
     assert_prints(language, code.replace("http://127.0.0.1:8000", server.url), shown)
+
+
+@pytest.mark.slow
+def test_the_examples_that_pool(tmp_path):
+    page = (ROOT / "docs/embeddings.md").read_text()
+    for model, (language, code, shown) in zip(
+        re.findall(r"trueodds serve (\S+)", page), EXAMPLE.findall(page), strict=True
+    ):
+        with serve(tmp_path, model) as server:
+            assert_prints(language, re.sub(r"http://127.0.0.1:800\d", server.url, code), shown)
 
 
 def test_the_librarys_examples():

@@ -1,4 +1,4 @@
-"""Runs quantized weights, adapters and encoders with AVX-512's tiles and VNNI's unsigned products on any x86, in portable code.
+"""Runs quantized weights, adapters and encoders with AVX-512's tiles and VNNI's unsigned products, in portable code.
 
 usage: python -m tests.ops.sixteen_lanes, with a NUMBA_CACHE_DIR of its own
 """
