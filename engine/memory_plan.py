@@ -50,6 +50,7 @@ class MemoryPlan:
     speculation: bool
     summary: tuple[tuple[str, str], ...]  # For people: titles, each with its line.
     host_bytes: int = 0  # What the cache and the steps will add to the host's memory, at most.
+    longest_step: float = 1  # In ordinary steps. It is more where a long input cannot be cut into chunks.
 
 
 def check_config(config: EngineConfig) -> None:
@@ -149,7 +150,10 @@ def make_plan(
         cache_bytes = capacity.blocks * needs.block_bytes + (capacity.pages + capacity.states) * needs.slot_bytes
         host_bytes = cache_bytes + adapter_bytes + _working_bytes(config, kernels.device, model, context)
     length = min(context, fits)
-    return MemoryPlan(length, sequences, tokens, defaults.score_rows, capacity, speculation, summary, host_bytes)
+    longest = max(1, length / defaults.batched_tokens) if model.cache_shape.one_step else 1
+    return MemoryPlan(
+        length, sequences, tokens, defaults.score_rows, capacity, speculation, summary, host_bytes, longest
+    )
 
 
 def describe_weights(checkpoint: Checkpoint, kernels: Kernels[Any, Any], footprint: Footprint) -> list[tuple[str, str]]:
@@ -197,6 +201,11 @@ def _divide_memory(
     beside_kv = model.hidden_size * kernels.dtype.itemsize + _SCORE_BYTES * on_cpu
     needs = CacheNeeds(model.cache_shape, model.paged, beside_kv, context, tokens, sequences, config.max_num_seqs)
     working = _working_bytes(config, kernels.device, model, context)
+    if model.cache_shape.one_step and working > free:
+        raise StartupError(
+            f"Too little memory: this model reads each input in one step, and a step of {tokens:,} tokens may need "
+            f"{size_text(working)}. Lower EngineConfig.max_model_len."
+        )
     if config.kv_cache_memory is not None:
         if (total := config.kv_cache_memory) > free:
             raise StartupError(

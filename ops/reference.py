@@ -229,8 +229,9 @@ class ReferenceKernels:
     def attend_both_ways(self, qkv: Tensor, heads: int, scale: float, spans: Spans) -> Tensor:
         out, lengths = qkv.new_empty(len(qkv), qkv.shape[1] // 3), spans.host.lengths.tolist()
         for own, target in zip(qkv.split(lengths), out.split(lengths), strict=True):
-            parts = own.float().unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
-            target.copy_(functional.scaled_dot_product_attention(*parts, scale=scale)[0].transpose(0, 1).flatten(1))
+            queries, keys, values = own.float().unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
+            attended = functional.scaled_dot_product_attention(queries, keys, values, scale=scale)
+            target.copy_(attended[0].transpose(0, 1).flatten(1))
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:

@@ -56,9 +56,14 @@ def settle(pipeline: "Pipeline") -> None:
     if folder := pipeline.config.weights_dir:
         taken = f"{'weights and adapters' if engine.config.enable_lora else 'weights'} from {folder}"
         plan.append(("Updates", taken if engine.takes_weights else "none on this model path"))
-    if pipeline.prompts.template is not None:
+    if pipeline.prompts.template is not None and not pipeline.framing:
         plan.append(("Chat", pipeline.conventions.summary))
-    if not pipeline.conventions.writes_messages:
+    if pipeline.framing and engine.vector_size == 1:
+        by_template = pipeline.framing.templates_pairs
+        plan.append(
+            ("Pairs", "written by the chat template" if by_template else "joined by the tokenizer, with no template")
+        )
+    if not (pipeline.conventions.writes_messages or pipeline.framing):
         plan.append(("Warning", "the chat template writes no message, so the model never sees a conversation"))
     if pipeline.prompts.reads_the_clock:
         warning = "the chat template reads the date, so a chat's bits change with it: set --template-date"

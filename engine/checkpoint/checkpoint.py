@@ -22,7 +22,7 @@ from trueodds.engine.checkpoint.settings import (
     rope_switch,
     stated_eos_ids,
 )
-from trueodds.engine.checkpoint.task import gguf_pooling, read_pooling, read_task
+from trueodds.engine.checkpoint.task import gguf_pooling, may_pool, read_pooling
 from trueodds.engine.checkpoint.tokenizer import fold_case, read_tokenizer
 from trueodds.engine.checkpoint.weights import Backend, Weights, weight_files
 from trueodds.engine.config import Task
@@ -63,8 +63,7 @@ class Checkpoint:
         """Takes a path or a hub name, and downloads what is missing. `tokenizer` names another for that part."""
 
         def vet(folder: Path) -> None:
-            if (own := read_task(folder, config := read_config(folder, trust_remote_code), task)) != "generate":
-                read_pooling(folder, config, own)
+            read_pooling(folder, read_config(folder, trust_remote_code), task)
 
         other = None if tokenizer is None else find_tokenizer(tokenizer, with_code=trust_remote_code)
         path = find_model(model, revision, with_code=trust_remote_code, vet=vet)
@@ -148,10 +147,9 @@ def open_weights(folder: Path, config: PreTrainedConfig, backend: Backend) -> We
 def _open_folder(
     name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None, task: Task
 ) -> Checkpoint:
-    config, pooling = read_config(folder, trust_remote_code), None
-    if task == "classify" or read_task(folder, config, task) != "generate":
+    if may_pool(config := read_config(folder, trust_remote_code), task):
         fetch_modules(name, folder)
-        pooling = read_pooling(folder, config, read_task(folder, config, task))
+    pooling = read_pooling(folder, config, task)
     weights = open_weights(folder, config, "mmap")
     generation, source = read_object(folder / "generation_config.json"), other_tokenizer or folder
     tokenizer = read_tokenizer(source, config, trust_remote_code) if has_tokenizer(source) else None

@@ -118,7 +118,8 @@ class Modules:
             yes, no = answers.take("true_token_id", int, -1), answers.take("false_token_id", int)
             pooling = replace(pooling, answers=[yes] if no is None else [yes, no])
         name = str(model.take("activation_fn", str, activation) or "Sigmoid").rpartition(".")[2]
-        sigmoid = model.among("activation_fn", name, ("Sigmoid", "Identity")) == "Sigmoid"
+        scores_pairs = len(pooling.labels) == 1
+        sigmoid = scores_pairs and model.among("activation_fn", name, ("Sigmoid", "Identity")) == "Sigmoid"
         return replace(self._with_input(pooling, model, "logits"), sigmoid_score=sigmoid)
 
     def _check(self, order: re.Pattern[str], served: str) -> None:

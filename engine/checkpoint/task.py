@@ -17,9 +17,22 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "Reward
 _GGUF_MODES: dict[object, Mode] = {1: "mean", 2: "cls", 3: "lasttoken"}  # By llama.cpp's `pooling_type`.
 
 
-def read_task(folder: Path, config: PreTrainedConfig, asked: Task) -> Task:
-    """Never "auto". Raises StartupError if the checkpoint cannot do what is `asked`."""
-    modules, own = Modules.read(folder), _own_task(config)
+def may_pool(config: PreTrainedConfig, asked: Task) -> bool:
+    """Whether it is worth asking the hub for sentence-transformers' files, which a language model's start must not."""
+    return asked != "generate" and (asked != "auto" or not _is(config, _GENERATORS))
+
+
+def read_pooling(folder: Path, config: PreTrainedConfig, asked: Task) -> Pooling | None:
+    """None if it is to generate. Raises StartupError if the checkpoint cannot do what is `asked`."""
+    modules = Modules(folder, []) if asked == "generate" else Modules.read(folder)
+    task = _choose_task(modules, config, asked)
+    if task == "generate":
+        return None
+    return _embedding(modules, config) if task == "embed" else _classifier(modules, config)
+
+
+def _choose_task(modules: Modules, config: PreTrainedConfig, asked: Task) -> Task:
+    folder, own = modules.folder, _own_task(config)
     task = asked if asked != "auto" else "embed" if modules.embed else own
     name = (config.architectures or [config.model_type])[0]
     if task == "generate":
@@ -34,25 +47,27 @@ def read_task(folder: Path, config: PreTrainedConfig, asked: Task) -> Task:
     return task
 
 
-def read_pooling(folder: Path, config: PreTrainedConfig, task: Task) -> Pooling:
-    modules, encoder = Modules.read(folder), _is_encoder(config)
-    if task == "embed":
-        if modules.entries and not (modules.score_answers or modules.kinds == ["Transformer"]):
-            return modules.embedding()
-        return Pooling(["mean" if encoder or config.is_encoder_decoder else "lasttoken"], guessed=True)
-    stated = Pooling(["cls" if encoder else "lasttoken"])
+def _embedding(modules: Modules, config: PreTrainedConfig) -> Pooling:
+    if modules.entries and not (modules.score_answers or modules.kinds == ["Transformer"]):
+        return modules.embedding()
+    return Pooling(["mean" if _is_encoder(config) or config.is_encoder_decoder else "lasttoken"], guessed=True)
+
+
+def _classifier(modules: Modules, config: PreTrainedConfig) -> Pooling:
+    stated = Pooling(["cls" if _is_encoder(config) else "lasttoken"])
     if modules.score_answers and not _is(config, _CLASSIFIER):
-        return replace(modules.classifier(stated, None), labels=["LABEL_0"], probabilities="sigmoid")
+        return modules.classifier(replace(stated, labels=["LABEL_0"], probabilities="sigmoid"), None)
     labels = config.id2label or {}
     if sorted(labels) != list(range(len(labels))) or not labels:
-        raise StartupError(f"id2label in {folder / 'config.json'} must number its labels from 0.")
+        raise StartupError(f"id2label in {modules.folder / 'config.json'} must number its labels from 0.")
     several = config.problem_type == "multi_label_classification" or len(labels) == 1
-    return replace(
-        modules.classifier(stated, _score_activation(config)),
+    stated = replace(
+        stated,
         padding_id=getattr(config.get_text_config(), "pad_token_id", None),
         labels=[str(label) for _, label in sorted(labels.items())],
         probabilities=None if config.problem_type == "regression" else "sigmoid" if several else "softmax",
     )
+    return modules.classifier(stated, _score_activation(config))
 
 
 def gguf_pooling(file: Path, metadata: dict[str, Any], asked: Task) -> Pooling | None:

@@ -33,7 +33,9 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bo
             if _misreads(tokenizer, folder / "tokenizer.json", settings.get("add_prefix_space") is not None):
                 message = "transformers' %s disagrees with the model's tokenizer.json, so that file is used as it is."
                 logger.info(message, type(tokenizer).__name__)
-                tokenizer = TokenizersBackend.from_pretrained(folder)
+                # Only its class may know these two. Without the first, a BERT pair would lose its token types.
+                kept = {name: getattr(tokenizer, name) for name in ("model_input_names", "truncation_side")}
+                tokenizer = TokenizersBackend.from_pretrained(folder, **kept)
     except StartupError:
         for file in sorted(folder.glob("*.json")):
             read_object(file, for_transformers=True)  # Names the file, if the cause is a damaged one.

@@ -1,7 +1,6 @@
 """From each sequence's hidden states to its one vector, whichever path serves the model."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from typing import Generic
 
@@ -43,12 +42,11 @@ class Pooler(Generic[Weight, Pool]):
         flat = np.fromiter(chain.from_iterable(slots), np.int32)
         positions = np.arange(len(flat), dtype=np.int32) + (np.array(firsts, np.int32) - starts).repeat(counts)
         index, *spans = upload(hidden.device, flat, starts, counts, positions)
-        rows = hidden.index_select(0, index).float()
-        pooled = torch.cat([_reduce(mode, rows, *spans) for mode in self._pooling.modes], 1)
+        pooled = torch.cat([_reduce(mode, hidden, index, *spans) for mode in self._pooling.modes], 1)
         if self._head is not None:
-            return self._from_logits(self._head(pooled.to(self._kernels.dtype)))
+            return self._from_logits(self._head(pooled))
         for layer in self._layers:
-            pooled = self._kernels.linear(pooled.to(self._kernels.dtype), layer)
+            pooled = self._kernels.linear(pooled, layer)
         return pooled.float()
 
     def _from_logits(self, logits: Tensor) -> Tensor:
@@ -61,17 +59,17 @@ class Pooler(Generic[Weight, Pool]):
         return logits.clone()
 
 
-def _reduce(mode: Mode, rows: Tensor, starts: Tensor, counts: Tensor, positions: Tensor) -> Tensor:
-    # It goes through a sequence's rows in order, so the other sequences cannot change a bit.
-    over_each = partial(functional.embedding_bag, torch.arange(len(rows), dtype=torch.int32, device=rows.device))
+def _reduce(mode: Mode, hidden: Tensor, slots: Tensor, starts: Tensor, counts: Tensor, positions: Tensor) -> Tensor:
+    """A bag goes through its rows in order, so other sequences cannot change a bit, and it copies none of them."""
     if mode in ("cls", "lasttoken"):
-        return rows.index_select(0, starts if mode == "cls" else starts + counts - 1)
-    if mode == "max":
-        return over_each(rows, starts, mode="max")
+        return hidden.index_select(0, slots.index_select(0, starts if mode == "cls" else starts + counts - 1))
     if mode == "weightedmean":
-        weights = positions[:, None] + 1.0
-        return over_each(rows * weights, starts, mode="sum") / over_each(weights, starts, mode="sum")
-    return over_each(rows, starts, mode="sum") / (counts if mode == "mean" else counts.sqrt())[:, None]
+        weights = positions + 1
+        totals = (weights[starts] + weights[starts + counts - 1]) * (counts / 2)
+        shares = weights / totals.repeat_interleave(counts, output_size=len(slots))
+        return functional.embedding_bag(slots, hidden, starts, mode="sum", per_sample_weights=shares.to(hidden.dtype))
+    reduced = functional.embedding_bag(slots, hidden, starts, mode="max" if mode == "max" else "mean")
+    return reduced * counts.sqrt()[:, None].to(hidden.dtype) if mode == "mean_sqrt_len_tokens" else reduced
 
 
 def _read(dense: Dense, inputs: int) -> Matrix:

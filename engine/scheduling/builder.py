@@ -9,6 +9,7 @@ from trueodds.engine.scheduling.pooled import PooledSequence, PoolJob
 from trueodds.engine.scheduling.prefix_cache import PLACEHOLDER, BlockTable, PrefixCache
 from trueodds.engine.scheduling.schedule import Chunk, Decodes, Draw, Schedule
 from trueodds.engine.scheduling.sequence import Sequence
+from trueodds.ops.paging import BLOCK_SIZE
 
 FreeBlocks = Callable[[Sequence], bool]  # Preempts someone for this sequence's sake, if it may.
 
@@ -84,6 +85,8 @@ class ScheduleBuilder:
             spent += len(positions) + len(draft)
         if sequence.next_scored is None and sequence.missing_output is None:
             self._schedule_event(sequence, draft)
+            # Even from the cache, pooling costs something, or one step could pool every row's whole context.
+            spent = max(spent, min(len(sequence.pooled) // BLOCK_SIZE, self.budget))
         if spent or sequence.decoding or sequence.next_scored != scored:
             self.scheduled.add(sequence)
             self.schedule.work.context += sequence.block_table.length

@@ -16,6 +16,7 @@ NO_ROW = -1
 
 
 class Sequence:
+    pooled = range(0)  # The positions whose hidden states make its vector, if it ends with one.
     after_outputs = 0  # The last tokens of its chunk, whose own hidden states are not wanted.
 
     def __init__(

@@ -56,7 +56,8 @@ class Route(NamedTuple):
             labels = f", with {count} labels" if _classifies(pipeline) and count > 1 else ""
             served = ", ".join(route.path for route in ROUTES if route.served_by(pipeline))
             message = f"This model cannot serve {self.path}: its task is {pipeline.task} (--task){labels}."
-            raise ApiError(400, f"{message} It serves {served}.", code="unsupported_route")
+            hint = " An embedding model needs --task embed, and a reranker --task classify." * _generates(pipeline)
+            raise ApiError(400, f"{message}{hint} It serves {served}.", code="unsupported_route")
 
 
 _RERANK_PATHS = "/v1/rerank", "/v2/rerank", "/rerank"
@@ -83,6 +84,8 @@ ROUTES = (
 
 def trial_request(pipeline: Pipeline) -> tuple[str, Json]:
     """A path and a body that the model can serve, for a newcomer to try."""
+    if pipeline.framing and pipeline.engine.engine.vector_size == 1 and pipeline.framing.is_for_pairs:
+        return "/v1/rerank", {"query": "What colour is the sky?", "documents": ["It is blue.", "It is far."]}
     if not _generates(pipeline):
         return "/v1/embeddings" if _embeds(pipeline) else "/classify", {"input": "The sky is blue."}
     short = {"max_tokens": 16, "logprobs": True}

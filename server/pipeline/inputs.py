@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 from trueodds.engine import InvalidRequest
@@ -27,6 +28,33 @@ class Framing:
         self.single, self.pair = Frame.probe(prompts, 1), Frame.probe(prompts, 2)
         self.templates_texts = pooling.template_kwargs is not None
         self.templates_pairs = self.templates_texts or own_template
+        self._writes = cache(self._probe_template)
+
+    @property
+    def is_for_pairs(self) -> bool:
+        """Of a model with one label: whether it is more likely a reranker than a reward model."""
+        return self.templates_texts or self.prompts.template is None
+
+    def rendered(self, texts: list[str], prompt: str = "") -> list[int]:
+        """One text or a pair, through the chat template."""
+        turns = [("system", prompt)] * bool(prompt) + list(zip(_ROLES[len(texts)], texts, strict=True))
+        kwargs = dict(self.pooling.template_kwargs or {})
+        opens = bool(kwargs.pop("add_generation_prompt", False))
+        chat = Conversation([{"role": role, "content": text} for role, text in turns], None, kwargs, opens)
+        return self.prompts.chat(chat, must_fit=False)
+
+    def check_template(self, texts: int) -> None:
+        """A template passes over a role that it does not know, and every input would then get the same result."""
+        if not self._writes(texts):
+            advice = (
+                "It may be for pairs: try /v1/rerank." if texts == 1 else "Give a --chat-template that writes both."
+            )
+            roles = " or ".join(_ROLES[texts])
+            raise InvalidRequest(f"The chat template leaves out a message with the role {roles}. {advice}")
+
+    def _probe_template(self, texts: int) -> bool:
+        renderings = [tuple(self.rendered(list(own))) for own in product("ab", repeat=texts)]
+        return len(set(renderings)) == len(renderings)
 
     def prompt_named(self, name: str | None) -> str:
         if name is not None and name not in self.pooling.prompts:
@@ -35,9 +63,9 @@ class Framing:
         return self.pooling.default_prompt if name is None else self.pooling.prompts[name]
 
     def prompt_for(self, *, query: bool) -> str:
-        """As sentence-transformers' `encode_query` and `encode_document` choose."""
+        """For a query or for a document. Neither gets the default prompt, which may be the other's."""
         names = ["query"] if query else ["document", "passage", "corpus"]
-        return self.prompt_named(next((name for name in names if name in self.pooling.prompts), None))
+        return next((self.pooling.prompts[name] for name in names if name in self.pooling.prompts), "")
 
 
 class Inputs:
@@ -58,7 +86,7 @@ class Inputs:
 
     def text(self, text: str, prompt: str, *, framed: bool = True) -> Input:
         """A special token's spelling in it is that token, as for sentence-transformers. In a pair it stays text."""
-        if self._framing.templates_texts:
+        if self._framing.templates_texts and framed:
             return self._templated([text], prompt)
         frame = self._framing.single if framed else BARE
         filled = self._filled(frame, self._encode(prompt + text, plain=False))
@@ -77,16 +105,13 @@ class Inputs:
         return self._filled(self._framing.pair, *texts)
 
     def _templated(self, texts: list[str], prompt: str) -> Input:
-        def rendered(contents: list[str]) -> list[int]:
-            turns = [("system", prompt)] * bool(prompt) + list(zip(_ROLES[len(texts)], contents, strict=True))
-            kwargs = dict(self._framing.pooling.template_kwargs or {})
-            opens = bool(kwargs.pop("add_generation_prompt", False))
-            chat = Conversation([{"role": role, "content": text} for role, text in turns], None, kwargs, opens)
-            return self._prompts.chat(chat, must_fit=False)
-
+        self._framing.check_template(len(texts))
+        rendered = self._framing.rendered(texts, prompt)
         if self._cut is None:
-            return self._filled(BARE, rendered(texts))
-        return self._filled(*Frame.of_template(rendered(texts), rendered([""] * len(texts))))
+            return self._filled(BARE, rendered)
+        blanks = [[*texts[:at], "", *texts[at + 1 :]] for at in range(len(texts))]
+        frame, own = Frame.of_template(rendered, [self._framing.rendered(blank, prompt) for blank in blanks])
+        return self._filled(frame, *own)
 
     def _filled(self, frame: Frame, *texts: list[int]) -> Input:
         length, context = frame.size + sum(map(len, texts)), self._prompts.max_model_len

@@ -40,12 +40,15 @@ class Frame:
         return cls(parts)
 
     @classmethod
-    def of_template(cls, rendered: list[int], blank: list[int]) -> tuple["Frame", list[int]]:
-        """What a rendering shares at its two ends with one of blank texts, and what is left between."""
-        head = common_length(rendered, blank)
-        end = len(rendered) - common_length(rendered[head:][::-1], blank[head:][::-1])
-        opening, closing = (_Part(None, ids, [0] * len(ids)) for ids in (rendered[:head], rendered[end:]))
-        return cls([opening, _Part(0, [], [0]), closing]), rendered[head:end]
+    def of_template(cls, rendered: list[int], blanks: list[list[int]]) -> tuple["Frame", list[list[int]]]:
+        """Takes a rendering apart. A text is what differs from that one of `blanks` which leaves it out."""
+        parts, texts, done = list[_Part](), [list[int]() for _ in blanks], 0
+        for start, text in sorted((common_length(rendered, blank), text) for text, blank in enumerate(blanks)):
+            end = len(rendered) - common_length(rendered[start:][::-1], blanks[text][start:][::-1])
+            before, texts[text] = rendered[done:start], rendered[max(done, start) : end]
+            parts += _Part(None, before, [0]), _Part(text, [], [0])
+            done = max(done, end)
+        return cls([*parts, _Part(None, rendered[done:], [0])]), texts
 
     @property
     def opening(self) -> list[int]:

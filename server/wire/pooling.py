@@ -15,6 +15,13 @@ from trueodds.server.wire.structured import Tool
 
 Texts = Annotated[str | Annotated[Items[str], Field(min_length=1)], one_of("a string, or a list of at least one")]
 
+_OF_A_CONVERSATION = (
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
 _QUERY, _DOCUMENTS = "Where do penguins live?", ["Penguins live in Antarctica.", "Paris is in France."]
 _RERANK: Json = {"query": _QUERY, "documents": _DOCUMENTS, "top_n": 1}
 _SCORE: Json = {"text_1": _QUERY, "text_2": _DOCUMENTS}
@@ -64,8 +71,9 @@ class InputOrMessages(PoolingFields, ConversationFields):
     def _has_one(self) -> Self:
         if (self.input is not None) == bool(self.messages):
             raise InvalidRequest("Give either input or messages.", "input")
-        if self.input is not None and self.tools:
-            raise InvalidRequest("tools need messages.", "tools")
+        for name in () if self.messages else _OF_A_CONVERSATION:
+            if getattr(self, name):
+                raise InvalidRequest(f"{name} needs messages.", name)
         return self
 
 
@@ -92,17 +100,19 @@ class PairFields(PoolingFields):
     """With false, a cross-encoder's score is its logit, whatever its checkpoint says."""
 
 
-def _text_in(document: object) -> object:
-    return document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
+class Document(WireModel):
+    text: str
+
+
+def _as_document(given: object) -> object:
+    return given if isinstance(given, dict) else {"text": given}
 
 
 class RerankRequest(PairFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_RERANK]})
 
     query: str
-    documents: Items[
-        Annotated[str, one_of('a string or {"text": "..."}'), BeforeValidator(_text_in, str | dict[str, str])]
-    ] = Field(min_length=1)
+    documents: Items[Annotated[Document, BeforeValidator(_as_document, str | Document)]] = Field(min_length=1)
     """Each is a string or `{"text": ...}`. A special token's spelling stays text, in the query too."""
     top_n: Annotated[Integer, Field(ge=0)] = 0
     """Return only the best so many; 0 is all."""

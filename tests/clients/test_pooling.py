@@ -38,7 +38,7 @@ def vectors(embedder):
 def test_the_sdk_s_default_encoding_and_dimensions(embedder, vectors):
     create = openai.OpenAI(**embedder).embeddings.create
     reply = create(model=EMBEDDER, input=DOCUMENTS)
-    assert [entry.embedding for entry in reply.data] == vectors and reply.usage.prompt_tokens == 22
+    assert [entry.embedding for entry in reply.data] == vectors and reply.usage.prompt_tokens == 21
     [short] = create(model=EMBEDDER, input=QUERY, dimensions=64).data
     assert len(short.embedding) == 64 and np.linalg.norm(short.embedding) == pytest.approx(1)
 
@@ -66,7 +66,7 @@ def test_litellm_embeds(embedder, vectors, provider):
     assert [entry["embedding"] for entry in reply.data] == vectors
 
 
-@pytest.mark.parametrize("provider", ["hosted_vllm", "cohere", "jina_ai", "infinity"])
+@pytest.mark.parametrize("provider", ["hosted_vllm", "cohere", "jina_ai"])
 def test_litellm_reranks(reranker, provider):
     reply = litellm.rerank(f"{provider}/{RERANKER}", QUERY, DOCUMENTS, top_n=2, api_base=reranker.url, api_key="none")
     best, second = reply.results

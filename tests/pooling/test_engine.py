@@ -84,6 +84,20 @@ def test_a_short_request_does_not_wait_for_a_batch(embedder_folder):
     assert short.id in dict(engine.step())
 
 
+def test_a_step_pools_only_so_much_even_from_the_cache(tmp_path):
+    engine = load(add_modules(write(tmp_path, "llama"), pooling()), max_num_batched_tokens=64)
+    engine.pool([SHARED])
+    add(engine, [SHARED] * 60)
+    assert 1 < len(dict(engine.step())) <= 64 * 16 // CONTEXT + 1
+
+
+def test_a_long_context_that_cannot_be_cut_has_more_time_and_must_fit(tmp_path):
+    folder = write(tmp_path, "olmo2", max_position_embeddings=2**24)
+    assert load(folder, task="embed", max_model_len=4096).plan.longest_step == 8
+    with pytest.raises(StartupError, match=r"in one step, .* Lower EngineConfig\.max_model_len"):
+        load(folder, task="embed", cpu_memory=2**35)
+
+
 def test_the_library_refuses_what_would_fail_a_step(embedder_folder, tiny_folder):
     engine = load(embedder_folder)
     for prompts, types, said in [

@@ -1,5 +1,8 @@
 """Each kind of model against sentence-transformers, or against transformers for a head; alone and in a crowd."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -97,6 +100,23 @@ def test_prompts_that_are_read_but_not_pooled(mode, tmp_path):
         assert_near(embed(client), model.encode(TEXTS))
         assert_near(embed(client, prompt_name="passage"), model.encode(TEXTS, prompt_name="passage"))
         assert_near(embed(client, input_type="query"), model.encode_query(TEXTS))
+
+
+def test_a_document_does_not_get_a_default_prompt_that_is_for_queries(tmp_path):
+    add_modules(write(tmp_path), pooling(), prompts={"query": "query: "}, default_prompt_name="query")
+    with serving(tmp_path) as client:
+        assert_near(embed(client, input_type="document"), peer(tmp_path).encode_document(TEXTS))
+
+
+def test_a_pair_keeps_its_token_types_where_the_tokenizer_s_class_is_set_aside(reranker_folder, reranker, tmp_path):
+    folder = shutil.copytree(reranker_folder, tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "BertTokenizer"}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({it: settings[it] for it in settings if "input_names" not in it})
+    )
+    with serving(folder) as client:
+        assert type(client.engine.checkpoint.tokenizer).__name__ == "TokenizersBackend"
+        assert_same(scores(client, QUERY), scores(reranker, QUERY))
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot", "euclidean", "manhattan"])

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.pooling.asking import TEXTS, assert_same, column, embed, logits, post, refusal, scores, serving
-from tests.pooling.checkpoints import CLS, CONTEXT, SEP, write
+from tests.pooling.checkpoints import CLS, CONTEXT, SEP, add_modules, write
 from trueodds.server.config import Limits
 from trueodds.server.text.frames import Cut, Frame
 from trueodds.server.text.prompts import Prompts
@@ -104,8 +104,9 @@ def test_a_pair_is_cut_as_its_tokenizer_would(reranker_folder, side):
         ({"input": "a", "truncate_prompt_tokens": CONTEXT + 1}, "truncate_prompt_tokens", f"context is {CONTEXT}"),
         ({"input": "a", "truncate": True}, "truncate", "use truncate_prompt_tokens"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype", "float32"),
+        ({"input": "a", "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs", "needs messages"),
         ({"input": "a", "stream": True}, "stream", "not supported"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "messages", "no chat template"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "messages", "Use input"),
     ],
 )
 def test_what_cannot_be_embedded_is_refused_by_name(embedder, body, param, said):
@@ -121,6 +122,8 @@ def test_rerank_orders_the_scores_of_score(reranker):
     objects = PAIRS | {"documents": [{"text": text} for text in TEXTS]}
     for path in ("/rerank", "/v2/rerank"):
         assert post(reranker, path, **objects, top_n=2)["results"] == reply["results"][:2]
+    titled = reranker.post(RERANK, json={"query": "a", "documents": [{"text": "b", "title": "c"}]})
+    assert titled.is_success and titled.headers["x-trueodds-ignored-fields"] == "title"
     tied = post(reranker, RERANK, query="a", documents=["b"] * 3, top_n=9, return_documents=False)["results"]
     assert [(it["index"], "document" in it) for it in tied] == [(0, False), (1, False), (2, False)]
 
@@ -136,7 +139,7 @@ def test_score_takes_a_query_for_each_document_under_any_of_vllm_s_names(reranke
     ("path", "body", "param", "said"),
     [
         (RERANK, {"query": "a", "documents": []}, "documents", "at least 1"),
-        (RERANK, {"query": "a", "documents": ["b", {"title": "c"}]}, "documents", "documents[1]: "),
+        (RERANK, {"query": "a", "documents": ["b", {"title": "c"}]}, "documents", "documents[1].text: Field required"),
         (RERANK, {"query": "a", "documents": ["b", FULL]}, "documents", "documents[1] with query: This model's max"),
         (RERANK, PAIRS | {"top_n": -1}, "top_n", "greater than or equal to 0"),
         (RERANK, PAIRS | {"max_tokens_per_doc": 5}, "max_tokens_per_doc", "use truncate_prompt_tokens"),
@@ -158,6 +161,37 @@ def test_a_special_token_s_spelling_stays_text_in_a_pair(family, spelling, tmp_p
     with serving(tmp_path) as client, serving(tmp_path, {"trust_special_tokens": True}) as trusting:
         assert tokens(client, spelling) == tokens(client, spelling.swapcase()) > tokens(trusting, spelling)
         assert_same(logits(client, spelling), logits(client, [CLS, SEP, SEP]))
+
+
+PAIR_TEMPLATE = "Is {{ messages[-1].content }} about {{ messages[0].content }}? Say."
+
+
+@pytest.mark.parametrize(("side", "query", "document"), [("right", "0123", "ABCD"), ("left", "6789", "wxyz")])
+def test_each_text_of_a_templated_pair_keeps_its_share(tmp_path, side, query, document):
+    with serving(
+        write(tmp_path, "llama", "ForSequenceClassification", num_labels=1), {"chat_template": PAIR_TEMPLATE}
+    ) as client:
+        short = post(client, "/score", text_1=query, text_2=document)
+        cut = {"truncate_prompt_tokens": short["usage"]["prompt_tokens"], "truncation_side": side}
+        assert (
+            post(client, "/score", text_1="0123456789", text_2="ABCD" + "-" * 200 + "wxyz", **cut)["data"]
+            == short["data"]
+        )
+        assert_same(scores(client, "", ["", "b"], **cut), scores(client, "", ["", "b"]))
+
+
+def test_a_template_that_would_drop_a_text_is_refused(tmp_path):
+    def only(role):
+        return {"chat_template": "<{% for it in messages if it.role == '" + role + "' %}{{ it.content }}{% endfor %}>"}
+
+    write(tmp_path, "llama", "ForSequenceClassification", num_labels=1)
+    with serving(tmp_path, only("query")) as client:
+        assert "the role query or document" in refusal(client, RERANK, **PAIRS)["message"]
+        assert refusal(client, "/classify", messages=[{"role": "user", "content": "a"}])["code"] == "no_chat_template"
+    add_modules(tmp_path, transformer={"modality_config": {"message": {"method_output_name": "logits"}}})
+    with serving(tmp_path, only("query")) as client:
+        assert "the role user. It may be for pairs" in refusal(client, "/classify", input="a")["message"]
+        assert logits(client, "a", add_special_tokens=False).shape == (1, 1)
 
 
 def test_a_route_that_the_model_cannot_serve_says_what_it_can(embedder, reranker, tiny_folder):

@@ -17,7 +17,7 @@ logger = logging.getLogger("trueodds.engine")
 
 
 class WholeModel:
-    """A classifier chooses its own token, so each of a sequence's hidden states is its logits."""
+    """A classifier pools by itself. Its logits are copied to every position, in place of hidden states."""
 
     kernels_only, paged, sparsity, cache_shape = False, False, Sparsity(), CacheShape(0, one_step=True)
 

@@ -29,14 +29,15 @@ Side = tuple[str, str | Sequence[str]]  # A field's name, and its text or texts.
 
 
 async def rerank(body: RerankRequest, caller: Caller, pipeline: Pipeline) -> Json:
-    scores = await _scores(("query", body.query), ("documents", body.documents), body, caller, pipeline)
+    documents = [document.text for document in body.documents]
+    scores = await _scores(("query", body.query), ("documents", documents), body, caller, pipeline)
 
     def result(index: int) -> Json:
-        shown = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+        shown = {"document": {"text": documents[index]}} if body.return_documents else {}
         return {"index": index, "relevance_score": scores[index], **shown}
 
     order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-    weight = 1 + max(map(len, body.documents)) // _CHARACTERS_TO_AN_ENTRY
+    weight = 1 + max(map(len, documents)) // _CHARACTERS_TO_AN_ENTRY
     return envelope(
         "rerank", {"results": sliced(order, lambda part: list(map(result, part)), weight)}, caller, pipeline
     )

@@ -33,6 +33,9 @@ def named_inputs(body: InputOrMessages, prompt: str, pipeline: Pipeline) -> list
 
 def _conversation(body: InputOrMessages, pipeline: Pipeline, inputs: Inputs) -> Input:
     _refuse_prompt(body)
+    if pipeline.prompts.template is None or not pipeline.conventions.writes_messages:
+        message = "This model has no chat template that writes them. Use input, or start it with --chat-template FILE."
+        raise InvalidRequest(message, code="no_chat_template")
     return inputs.ids(pipeline.token_ids(conversation_of(body), must_fit=False, closed=True), framed=False)
 
 

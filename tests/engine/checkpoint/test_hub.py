@@ -102,9 +102,10 @@ def test_only_what_is_needed_is_downloaded(hub):
     assert downloaded(hub) == needed
 
 
+@pytest.mark.parametrize("family", ["bert", "mistral"])
 @pytest.mark.parametrize("cached_by_transformers", [False, True])
-def test_an_embedder_s_own_files_are_downloaded_once(hub, tmp_path, cached_by_transformers):
-    hub.folder = add_modules(write(tmp_path / "embedder"), pooling("cls"), dense(64, 8))
+def test_an_embedder_s_own_files_are_downloaded_once(hub, tmp_path, cached_by_transformers, family):
+    hub.folder = add_modules(write(tmp_path / "embedder", family), pooling("cls"), dense(64, 8))
     if cached_by_transformers:
         snapshot_download("maker/open", allow_patterns=["config.json", "token*", "model.safetensors"])
     first = Checkpoint.open("maker/open").pooling

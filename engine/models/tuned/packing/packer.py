@@ -134,8 +134,9 @@ class Packer(Generic[Weight, Pool]):
     def _kind(self, parts: Parts[Weight, Pool]) -> Callable[..., Decoder[Weight, Pool]]:
         """The model's class, with what only an encoder has."""
         architecture, family = self._architecture, self._architecture.family
-        if not (family.names.token_types and family.names.pooler):
+        if not family.encoder:
             return Decoder
+        assert family.names.token_types and family.names.pooler
         hidden = architecture.hidden_size
         return partial(
             Encoder,
