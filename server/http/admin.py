@@ -15,6 +15,12 @@ from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.admin import NO_NCCL, PauseQuery
 
 _TAG = "Training"
+_ROUTES = (
+    Route("/v1/load_lora_adapter", load_adapter, any_model, _TAG, "Serve an adapter under a name"),
+    Route("/load_lora_adapter", replace_adapter, any_model, _TAG, "The same, in place of any of that name"),
+    Route("/v1/unload_lora_adapter", unload_adapter, any_model, _TAG, "Take an adapter's name away"),
+    Route("/update_weights", update_weights, any_model, _TAG, "Serve a folder's weights in place of these"),
+)
 
 
 def add_admin(app: FastAPI, pipeline: Pipeline) -> None:
@@ -24,22 +30,8 @@ def add_admin(app: FastAPI, pipeline: Pipeline) -> None:
         for path in ADMIN_PATHS:
             add_refusal(app, path, f"{path} exists only on a server that was started with --weights-dir.", 404)
         return
-    add_dialect(
-        app, pipeline, Route("/v1/load_lora_adapter", load_adapter, any_model, _TAG, "Serve an adapter under a name")
-    )
-    add_dialect(
-        app,
-        pipeline,
-        Route("/load_lora_adapter", replace_adapter, any_model, _TAG, "The same, in place of any of that name"),
-    )
-    add_dialect(
-        app, pipeline, Route("/v1/unload_lora_adapter", unload_adapter, any_model, _TAG, "Take an adapter's name away")
-    )
-    add_dialect(
-        app,
-        pipeline,
-        Route("/update_weights", update_weights, any_model, _TAG, "Serve a folder's weights in place of these"),
-    )
+    for route in _ROUTES:
+        add_dialect(app, pipeline, route)
     engine = pipeline.engine
 
     @app.post("/pause", tags=[_TAG], summary="Hold new requests back, and end or freeze the open ones")
