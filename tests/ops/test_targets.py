@@ -16,7 +16,7 @@ needs_avx2 = pytest.mark.skipif(not llvm.get_host_cpu_features().get("avx2"), re
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 # Tiles have their layouts' names.
-IN_FP32 = {"attend", "convolve", "delta", "experts", "shrink"}
+IN_FP32 = {"attend", "bidirectional", "convolve", "delta", "experts", "shrink"}
 IN_FP32 |= {f"fp32_{name}" for name in ("bfloat16", "float16", "float32", "Q6_K", "IQ4_NL")}
 BF16, INT16, IN_INT8 = "bf16_bfloat16", "int16_int16", {"int8_int8", "int8_Q6_K", "int8_IQ4_NL"}
 OTHERS = {"embed", "take", "norm", "matmul", "multiply", "store"}
