@@ -44,10 +44,8 @@ class Worker:
 
     def start(self, step_timeout: float | None, on_step: OnStep, on_end: OnEnd) -> None:
         """A step that takes over `step_timeout` seconds is the engine's death."""
-        self._on_end, self._watchdog = (
-            on_end,
-            None if step_timeout is None else Watchdog(step_timeout * self._engine.plan.longest_step),
-        )
+        self._on_end = on_end
+        self._watchdog = None if step_timeout is None else Watchdog(step_timeout * self._engine.plan.longest_step)
         arguments = on_step, on_this_loop(self._end)
         thread = threading.Thread(target=self._run, args=arguments, name="trueodds-engine", daemon=True)
         thread.start()

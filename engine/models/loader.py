@@ -59,8 +59,8 @@ def load_model(
                     )
                 footprint = vetted(packer.census, packer.rotary_bytes, packer)
                 decoder = packer.decoder()
-                refiller = Refiller(packer, decoder, config.threads or usable_cores())
-                return decoder, footprint, None if checkpoint.pooling else refiller
+                refiller = None if checkpoint.pooling else Refiller(packer, decoder, config.threads or usable_cores())
+                return decoder, footprint, refiller
             except Unsupported as error:
                 reason = str(error)
         if checkpoint.is_gguf:  # Only the tuned path reads these.

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import Unigram
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.text.encoder import encode
@@ -80,12 +81,13 @@ class SpecialTokens:
     @cached_property
     def _alias_reader(self) -> tuple[Tokenizer, dict[int, int]]:
         """Made at first need, since it doubles the tokenizer's memory. The map gives each alias's real id."""
-        saved = json.loads(self._backend.to_str())
-        if saved["model"]["type"] == "Unigram":  # It would match them as ordinary pieces, as SentencePiece never does.
-            pieces = saved["model"]["vocab"]
+        saved = self._backend.to_str()
+        if isinstance(self._backend.model, Unigram):  # It would match them as pieces, as SentencePiece never does.
+            pieces = (parsed := json.loads(saved))["model"]["vocab"]
             for token_id in self._tokens.keys() & range(len(pieces)):
                 pieces[token_id][1] = _NEVER_CHOSEN
-        reader = Tokenizer.from_str(json.dumps(saved))
+            saved = json.dumps(parsed)
+        reader = Tokenizer.from_str(saved)
         reader.encode_special_tokens = True
         reader.add_tokens(
             [
