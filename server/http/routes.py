@@ -75,7 +75,8 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
     async def tokenizer_info() -> Json:
         tokenizer = pipeline.prompts.tokenizer
         named = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        return {"tokenizer_class": type(tokenizer).__name__, **named, "chat_template": pipeline.prompts.template}
+        ends = {"eos_token_ids": sorted(pipeline.engine.engine.checkpoint.eos_token_ids)}
+        return {"tokenizer_class": type(tokenizer).__name__, **named, **ends, "chat_template": pipeline.prompts.template}
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", tags=["About"], summary="200 while the engine takes steps, however busy it is")
