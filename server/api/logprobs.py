@@ -5,15 +5,17 @@ from typing import NamedTuple, cast
 
 from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import give_way, offload
+from trueodds.server.api.shared.blame import blaming
 from trueodds.server.api.shared.jobs import prompt_of
 from trueodds.server.api.shared.joins import TEXT_LABEL_SIZE, Joint, TextJoin, TokenJoin
-from trueodds.server.api.shared.labels import blaming, log_sum, normalised, paying
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import usage_json
 from trueodds.server.encoding import Json, sliced
+from trueodds.server.pipeline.budget import paying
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.pipeline.scorer import Odds, Scorer
+from trueodds.server.pipeline.softmax import log_sum, normalised
 from trueodds.server.wire.scoring import LogprobsRequest
 
 _CONTEXT_BYTES = 512

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pydantic import ByteSize
 
 from trueodds.engine.heap import release_freed_memory
+from trueodds.engine.offload import offload
 from trueodds.server.config import Limits
 from trueodds.server.errors import ApiError
 
@@ -19,6 +20,7 @@ DEFAULT_CAPACITY = 4 * 2**30
 _TIMES_THE_REST = 4
 # One that has begun would lose its work, so it may grow until only this share of the budget is left.
 _LAST_RESERVE = 1 / 64
+_BYTES_AT_ONCE = 2**18  # What `paying` lets its work keep before it takes that.
 
 # Measured on the worst inputs, such as a text of digits, each of them a token, with one character beyond 16 bits.
 BYTES_PER_BODY_BYTE = 24
@@ -98,6 +100,21 @@ class Hold:
             self._budget.held[self._tenant] += size
             self._budget.requests[self._tenant] += (self._size + size > 0) - (self._size > 0)
             self._size += size
+
+
+async def paying(hold: Hold, size: int, work: Iterator[int]) -> None:
+    """Does `work` through `offload`. It yields the bytes that it keeps, and `hold` takes them as it goes."""
+
+    def some() -> int:
+        kept = 0
+        for more in work:
+            if (kept := kept + more) >= _BYTES_AT_ONCE:
+                break
+        return kept
+
+    kept = _BYTES_AT_ONCE
+    while kept >= _BYTES_AT_ONCE:
+        hold.take(kept := await offload(size, some))
 
 
 def _later(message: str) -> ApiError:

@@ -21,6 +21,7 @@ from trueodds.sampling.healing import Opening
 from trueodds.sampling.noise import gumbel, stream_key
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.records import Healing
+from trueodds.server.pipeline.softmax import log_softmax
 from trueodds.server.text.covers import Covers
 
 _IDS_AT_ONCE = 2**20
@@ -132,8 +133,8 @@ def _draw_all(
 
 def draw(weights: Sequence[float], params: SamplingParams) -> Iterator[tuple[int, float]]:
     """For each choice, one of the `weights` as if they were tokens' logits, with what it adds to a logprob."""
-    scaled = _normalised([weight / (1 if params.greedy else params.temperature) for weight in weights])
-    processed = scaled if params.greedy else _normalised(_filtered(scaled, params))
+    scaled = log_softmax([weight / (1 if params.greedy else params.temperature) for weight in weights])
+    processed = scaled if params.greedy else log_softmax(_filtered(scaled, params))
     reported = {LogprobsMode.PROCESSED_LOGPROBS: processed, LogprobsMode.SCALED_LOGPROBS: scaled}
     seed = secrets.randbits(63) if params.seed is None else params.seed
     for choice in range(params.n):
@@ -149,9 +150,3 @@ def _filtered(logprobs: list[float], params: SamplingParams) -> list[float]:
     masses = list(accumulate(left))
     count = len(left) if params.top_p == 1 else 1 + sum(mass < params.top_p * masses[-1] for mass in masses)
     return [logprob if at in order[:count] else -math.inf for at, logprob in enumerate(logprobs)]
-
-
-def _normalised(logits: list[float]) -> list[float]:
-    peak = max(logits)
-    total = math.log(math.fsum(math.exp(logit - peak) for logit in logits))
-    return [logit - peak - total for logit in logits]

@@ -7,13 +7,15 @@ from tokenizers import Tokenizer
 
 from trueodds.engine.offload import give_way, offload
 from trueodds.server.api.decisions.questions import answer, wording
+from trueodds.server.api.shared.blame import blaming
 from trueodds.server.api.shared.joins import TEXT_LABEL_SIZE, Joint, TextJoin, TokenJoin
-from trueodds.server.api.shared.labels import blaming, normalised, paying
 from trueodds.server.api.shared.reply import usage_json
 from trueodds.server.encoding import Json, lazily
+from trueodds.server.pipeline.budget import paying
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.pipeline.scorer import Scorer
+from trueodds.server.pipeline.softmax import normalised
 from trueodds.server.text.encoder import encode_after
 from trueodds.server.text.prompts import Conversation
 from trueodds.server.wire.decisions import DecisionRequest

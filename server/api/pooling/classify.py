@@ -2,10 +2,10 @@
 
 from trueodds.server.api.pooling.texts import named_inputs
 from trueodds.server.api.pooling.vectors import envelope, framing_of, pool
-from trueodds.server.api.shared.labels import normalised, sigmoid
 from trueodds.server.encoding import Json, sliced
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.pipeline.softmax import normalised, sigmoid
 from trueodds.server.wire.pooling import ClassifyRequest
 
 

@@ -10,11 +10,11 @@ from trueodds.engine import InvalidRequest
 from trueodds.engine.checkpoint.pooling import Similarity, Vector, dot
 from trueodds.engine.offload import offload
 from trueodds.server.api.pooling.vectors import Named, check_count, envelope, framing_of, pool
-from trueodds.server.api.shared.labels import sigmoid
 from trueodds.server.encoding import Json, sliced
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.inputs import Inputs
 from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.pipeline.softmax import sigmoid
 from trueodds.server.wire.pooling import PairFields, RerankRequest, ScoreRequest
 
 _SIMILARITIES: dict[Similarity, Callable[[Vector, Vector], float]] = {

@@ -10,9 +10,9 @@ from trueodds.engine.checkpoint.pooling import Vector
 from trueodds.engine.offload import give_way
 from trueodds.engine.request import POOLED, Request
 from trueodds.server.api.shared.ids import new_key
-from trueodds.server.api.shared.labels import paying
 from trueodds.server.api.shared.reply import usage_json
 from trueodds.server.encoding import Json
+from trueodds.server.pipeline.budget import paying
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.inputs import Framing, Input, Inputs
 from trueodds.server.pipeline.pipeline import Pipeline

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import give_way
 from trueodds.engine.scheduling.prefix_cache import common_length
-from trueodds.server.api.shared.labels import blaming, log_sum
+from trueodds.server.api.shared.blame import blaming
 from trueodds.server.api.shared.odds import finite
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.pipeline.scorer import Odds, Path
+from trueodds.server.pipeline.softmax import log_sum
 from trueodds.server.text.covers import Cover
 
 # Finding a text's paths takes as long as tokenizing so many bytes.
