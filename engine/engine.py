@@ -20,7 +20,7 @@ from trueodds.engine.host import usable_cores
 from trueodds.engine.intake import Intake
 from trueodds.engine.live_weights import LiveWeights, Update
 from trueodds.engine.loop import StepLoop
-from trueodds.engine.memory_plan import check_config, check_fit, context_length, describe_weights, make_plan
+from trueodds.engine.memory_plan import check_config, check_fit, describe_weights, make_plan
 from trueodds.engine.models.loader import Footprint, load_model
 from trueodds.engine.models.pooler import Pooler
 from trueodds.engine.models.protocol import Capacity, Model
@@ -47,19 +47,29 @@ class Engine:
     """Use it from one thread at a time, or hand it to an AsyncEngine. Its methods say which are safe from any."""
 
     def __init__(
-        self, config: EngineConfig, *, progress: Callable[[str], None] | None = None, backend: Backend | None = None
+        self,
+        config: EngineConfig,
+        *,
+        progress: Callable[[str], None] | None = None,
+        backend: Backend | None = None,
+        vet: Callable[[Checkpoint], object] = lambda checkpoint: None,
     ) -> None:
-        """Loads the model and warms it up. Raises StartupError."""
+        """Loads the model and warms it up. Raises StartupError, as `vet` may before any weights are fetched."""
+
+        def vet_all(checkpoint: Checkpoint) -> None:
+            _check_against(config, checkpoint)
+            vet(checkpoint)
+
         report = progress or (lambda stage: None)
         check_config(config)
         self.config = config
         report(f"Fetching {config.model}")
         self.checkpoint = checkpoint = Checkpoint.open(
-            config.model, config.revision, config.trust_remote_code, config.tokenizer, config.task
+            config.model, config.revision, config.trust_remote_code, config.tokenizer, config.task, vet_all
         )
         self.task, config = checkpoint.task, replace(config, task=checkpoint.task)
         self._file_digests = start_digest(checkpoint.files)  # While the back end is imported.
-        context = context_length(config, checkpoint)
+        context = config.max_model_len or checkpoint.default_positions
         dtype: torch.dtype = checkpoint.weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         threads = config.threads or usable_cores()
 
@@ -68,8 +78,8 @@ class Engine:
 
         report("Loading weights")
         try:
-            vet = partial(check_fit, config, backend.kernels, context)
-            model, footprint, tuned = load_model(checkpoint, backend.kernels, dtype, config, context, vet)
+            fit = partial(check_fit, config, backend.kernels, context)
+            model, footprint, tuned = load_model(checkpoint, backend.kernels, dtype, config, context, fit)
             self.live = LiveWeights(config, checkpoint, tuned)
             adapters = self.live.adapters
             pooler = Pooler(checkpoint, model, backend.kernels) if checkpoint.pooling else None
@@ -213,6 +223,15 @@ class Engine:
                 self.generate([prompt], params)
             if self.live.adapters:
                 self.generate([[1, 1]], plain, adapter=self.live.adapters.load({}, self.weight_version))
+
+
+def _check_against(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    if (config.max_model_len or 0) > (positions := checkpoint.max_positions):
+        raise StartupError(
+            f"EngineConfig.max_model_len={config.max_model_len} is beyond the model's {positions} positions."
+        )
+    if checkpoint.pooling and config.enable_lora:
+        raise StartupError("EngineConfig.enable_lora needs a model that generates. Merge the adapter into this one.")
 
 
 def _guess_prices(model: Model, footprint: Footprint, balance: float, speed: float) -> Work:

@@ -78,15 +78,6 @@ def check_config(config: EngineConfig) -> None:
         raise StartupError(f"{rule}: each sequence takes one a step.")
 
 
-def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
-    max_positions = checkpoint.max_positions
-    if (config.max_model_len or 0) > max_positions:
-        raise StartupError(
-            f"EngineConfig.max_model_len={config.max_model_len} is beyond the model's {max_positions} positions."
-        )
-    return config.max_model_len or checkpoint.default_positions
-
-
 def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, footprint: Footprint) -> None:
     """Before the weights are loaded."""
     device, weight_bytes = kernels.device, footprint.weight_bytes

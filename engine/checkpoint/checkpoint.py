@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 from transformers.configuration_utils import PreTrainedConfig
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-from trueodds.engine.checkpoint.failures import Unsupported, explained
-from trueodds.engine.checkpoint.hub import fetch_modules, find_model, find_tokenizer, has_tokenizer, small_files
+from trueodds.engine.checkpoint.failures import Unsupported, advising, explained
+from trueodds.engine.checkpoint.hub import fetch_modules, fetch_weights, find_model, find_tokenizer, small_files
 from trueodds.engine.checkpoint.pooling import Pooling
 from trueodds.engine.checkpoint.quantized.methods import decoded
 from trueodds.engine.checkpoint.settings import (
@@ -26,6 +27,7 @@ from trueodds.engine.checkpoint.task import gguf_pooling, may_pool, read_pooling
 from trueodds.engine.checkpoint.tokenizer import fold_case, read_tokenizer
 from trueodds.engine.checkpoint.weights import Backend, Weights, weight_files
 from trueodds.engine.config import Task
+from trueodds.engine.errors import StartupError
 
 logger = logging.getLogger("trueodds.engine")
 
@@ -36,6 +38,7 @@ _LIKE_ROBERTA = {
     *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert", "mpnet", "longformer"),
     *("data2vec-text", "ibert", "luke", "xmod"),
 }
+_NAME_A_TOKENIZER = "With EngineConfig.tokenizer, name a folder or a hub model that has this model's tokenizer.json."
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +62,29 @@ class Checkpoint:
         trust_remote_code: bool = False,
         tokenizer: str | None = None,
         task: Task = "auto",
+        vet: Callable[["Checkpoint"], object] = lambda checkpoint: None,
     ) -> "Checkpoint":
-        """Takes a path or a hub name, and downloads what is missing. `tokenizer` names another for that part."""
+        """Takes a path or a hub name, and downloads what is missing. `tokenizer` names another for that part.
 
-        def vet(folder: Path) -> None:
-            read_pooling(folder, read_config(folder, trust_remote_code), task)
-
-        other = None if tokenizer is None else find_tokenizer(tokenizer, with_code=trust_remote_code)
-        path = find_model(model, revision, with_code=trust_remote_code, vet=vet)
+        `vet` may refuse it by raising. It sees a folder without its weights, which are fetched only afterwards.
+        """
+        with advising(_NAME_A_TOKENIZER):
+            other = None if tokenizer is None else find_tokenizer(tokenizer, with_code=trust_remote_code)
+        path = find_model(model, revision, with_code=trust_remote_code)
         opened = (_open_folder if path.is_dir() else _open_gguf)(model, path, trust_remote_code, other, task)
-        if other is None:
-            return opened
-        return replace(opened, files=[*small_files(other, with_code=trust_remote_code), *opened.files])
+        vet(opened)
+        files = [*(small_files(other, with_code=trust_remote_code) if other else ()), *opened.files]
+        if opened.is_gguf:
+            return replace(opened, files=files)
+        fetch_weights(model, path)
+        return replace(opened, files=files + weight_files(path), weights=open_weights(path, opened.config, "mmap"))
+
+    def require_tokenizer(self) -> PreTrainedTokenizerBase:
+        """For whoever reads or writes text. Raises StartupError unless it has one of the `tokenizers` library."""
+        if self.tokenizer is None or not hasattr(self.tokenizer, "backend_tokenizer"):
+            lacking = "no tokenizer" if self.tokenizer is None else "a tokenizer that cannot be made a tokenizer.json"
+            raise StartupError(f"{self.name} has {lacking}. {_NAME_A_TOKENIZER}")
+        return self.tokenizer
 
     @property
     def task(self) -> Task:
@@ -147,22 +161,18 @@ def open_weights(folder: Path, config: PreTrainedConfig, backend: Backend) -> We
 def _open_folder(
     name: str, folder: Path, trust_remote_code: bool, other_tokenizer: Path | None, task: Task
 ) -> Checkpoint:
+    """Without its weights."""
     if may_pool(config := read_config(folder, trust_remote_code), task):
         fetch_modules(name, folder)
     pooling = read_pooling(folder, config, task)
-    weights = open_weights(folder, config, "mmap")
-    generation, source = read_object(folder / "generation_config.json"), other_tokenizer or folder
-    tokenizer = read_tokenizer(source, config, trust_remote_code) if has_tokenizer(source) else None
+    generation, eos = read_object(folder / "generation_config.json"), stated_eos_ids(folder)
+    with advising(_NAME_A_TOKENIZER):
+        read = _read_other if other_tokenizer else read_tokenizer
+        tokenizer = read(other_tokenizer or folder, config, trust_remote_code)
     if tokenizer is not None and pooling and pooling.lower_case:
         fold_case(tokenizer)
-    files = [
-        *small_files(folder, with_code=trust_remote_code),
-        *weight_files(folder),
-        *(pooling.files if pooling else ()),
-    ]
-    return Checkpoint(
-        name, folder, files, config, tokenizer, generation, stated_eos_ids(folder), weights, trust_remote_code, pooling
-    )
+    files = [*small_files(folder, with_code=trust_remote_code), *(pooling.files if pooling else ())]
+    return Checkpoint(name, folder, files, config, tokenizer, generation, eos, Weights({}), trust_remote_code, pooling)
 
 
 def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: Path | None, task: Task) -> Checkpoint:
@@ -176,11 +186,11 @@ def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: 
     with explained(f"Cannot serve {file}"):
         config, vocabulary = settings.read_config(header), Vocabulary(header)
         weights, eos = read_weights(header, config), frozenset(vocabulary.eos_token_ids())
-    with explained(f"Cannot use the tokenizer in {file}"):
+    with advising(_NAME_A_TOKENIZER), explained(f"Cannot use the tokenizer in {file}"):
         if other_tokenizer is None:
             tokenizer = vocabulary.tokenizer()
         else:
-            tokenizer = read_tokenizer(other_tokenizer, config, trust_remote_code)
+            tokenizer = _read_other(other_tokenizer, config, trust_remote_code)
             tokenizer.chat_template = tokenizer.chat_template or vocabulary.chat_template()
             if (share := vocabulary.share_unlike(tokenizer)) > 0.05:
                 logger.warning(
@@ -188,3 +198,9 @@ def _open_gguf(name: str, file: Path, trust_remote_code: bool, other_tokenizer: 
                 )
     generation, pooling = settings.generation_config(header), gguf_pooling(file, header.metadata, task)
     return Checkpoint(name, file, header.files, config, tokenizer, generation, eos, weights, trust_remote_code, pooling)
+
+
+def _read_other(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    if (tokenizer := read_tokenizer(folder, config, trust_remote_code)) is None:
+        raise StartupError(f"{folder} has no tokenizer, but for its special tokens.")
+    return tokenizer

@@ -37,3 +37,12 @@ def explained(what: str) -> Iterator[None]:
                 f"{what}: it needs its own code. Read that, then pass EngineConfig.trust_remote_code."
             ) from error
         raise StartupError(f"{what}: {one_line(error)}") from error
+
+
+@contextmanager
+def advising(advice: str) -> Iterator[None]:
+    """Ends a refusal with this sentence."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{str(error).rstrip('.')}. {advice}") from error

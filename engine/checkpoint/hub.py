@@ -1,7 +1,7 @@
 """From a hub name or a path to a folder or a file on this machine."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
@@ -54,11 +54,8 @@ def split_parts(file: Path) -> list[Path]:
     return [file.with_name(f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf") for part in range(int(split[2]))]
 
 
-def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callable[[Path], object]) -> Path:
-    """A folder, or a GGUF file. A cached model is served as it is, with no call to the hub.
-
-    `vet` is called with a folder before its weights are fetched.
-    """
+def find_model(model: str, revision: str | None, *, with_code: bool) -> Path:
+    """A GGUF file, or a folder that may still need `fetch_weights`. A cached model takes no call to the hub."""
     if path := _local(model):
         return path
     with explained(f"Cannot get the model {model!r}"):
@@ -68,15 +65,19 @@ def find_model(model: str, revision: str | None, *, with_code: bool, vet: Callab
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(cached, str) and _is_complete(Path(cached).parent, with_code):
             return Path(cached).parent
-        folder = _download(model, revision, [*_small_patterns(with_code), _MODULE_LIST, *_MODULE_FILES])
-        vet(folder)
-        # The weights come last, so that a cache that has them has the rest too.
+        return _download(model, revision, [*_small_patterns(with_code), _MODULE_LIST, *_MODULE_FILES])
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    """They come last, so that a cache that has them has the rest too."""
+    if _local(model) or _has_weights(folder):
+        return
+    with explained(f"Cannot get the model {model!r}"):
         for name in WEIGHT_NAMES:
             wanted = [file.relative_to(folder).as_posix() for file in weight_files(folder, (name,))]
-            folder = _download(model, revision, wanted or [name])
+            _download(model, folder.name, wanted or [name])
             if weight_files(folder, (name,)):
-                break
-        return folder
+                return
 
 
 def fetch_modules(model: str, folder: Path) -> None:
@@ -101,9 +102,7 @@ def find_tokenizer(name: str, *, with_code: bool) -> Path:
                 folder = _download(name, None, _small_patterns(with_code))
     folder = folder.parent if folder.name == "tokenizer.json" else folder
     if not has_tokenizer(folder):
-        raise StartupError(
-            f"EngineConfig.tokenizer must be a folder or a hub name with a tokenizer, and {name} is not."
-        )
+        raise StartupError(f"{name} has no tokenizer.")
     return folder
 
 
@@ -157,9 +156,12 @@ def _small_patterns(with_code: bool) -> list[str]:
 
 
 def _is_complete(folder: Path, with_code: bool) -> bool:
+    return _has_weights(folder) and has_tokenizer(folder) and (not with_code or any(folder.glob("*.py")))
+
+
+def _has_weights(folder: Path) -> bool:
     files = weight_files(folder)
-    has_weights = bool(files) and all(file.is_file() for file in files)
-    return has_weights and has_tokenizer(folder) and (not with_code or any(folder.glob("*.py")))
+    return bool(files) and all(file.is_file() for file in files)
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

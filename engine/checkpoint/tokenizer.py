@@ -10,6 +10,7 @@ from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from trueodds.engine.checkpoint.failures import explained
+from trueodds.engine.checkpoint.hub import has_tokenizer
 from trueodds.engine.checkpoint.settings import read_object
 from trueodds.engine.errors import StartupError
 
@@ -23,7 +24,19 @@ _PROBE = (
 )
 
 
-def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+    """None if the folder has no vocabulary."""
+    tokenizer = _load(folder, config, trust_remote_code) if has_tokenizer(folder) else None
+    return None if tokenizer is None or _is_empty(tokenizer) else tokenizer
+
+
+def fold_case(tokenizer: PreTrainedTokenizerBase) -> None:
+    """From now on it reads every text in lower case."""
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+
+
+def _load(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     settings = read_object(folder / "tokenizer_config.json", for_transformers=True)
     try:
         with explained(f"Cannot load the tokenizer in {folder}"):
@@ -45,10 +58,10 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bo
     return tokenizer
 
 
-def fold_case(tokenizer: PreTrainedTokenizerBase) -> None:
-    """From now on it reads every text in lower case."""
-    backend = tokenizer.backend_tokenizer
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+def _is_empty(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Where transformers finds no vocabulary, it makes one of the special tokens and up to two more, and saves it."""
+    most = 2 + sum(token.special for token in tokenizer.added_tokens_decoder.values())
+    return tokenizer.vocab_size <= most and len(tokenizer) <= most  # The first is the quicker to count.
 
 
 def _misreads(tokenizer: PreTrainedTokenizerBase, file: Path, prefix_is_stated: bool) -> bool:

@@ -44,8 +44,6 @@ def load_model(
         return footprint
 
     dtype = cast(torch.dtype, kernels.held_format(dtype))  # A card without bf16 holds such weights in another type.
-    if checkpoint.pooling and config.enable_lora:
-        raise StartupError("EngineConfig.enable_lora needs a model that generates. Merge the adapter into this one.")
     with explained(f"Cannot serve {checkpoint.name}"):
         if max_model_len > (limit := rope_switch(checkpoint.text_config) or max_model_len):
             reason = f"its rope changes past {limit:,} positions; keep EngineConfig.max_model_len within that"

@@ -180,4 +180,4 @@ class Vocabulary:
 
     def _unknown(self, what: str, name: str | None) -> StartupError:
         problem = f"has the {what} {name!r}, which is not known" if name else f"does not name its {what}"
-        return StartupError(f"{self._file} {problem}. Give the model's own tokenizer with EngineConfig.tokenizer.")
+        return StartupError(f"{self._file} {problem}.")

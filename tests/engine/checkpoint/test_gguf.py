@@ -102,7 +102,7 @@ def test_another_tokenizer_stands_in_for_one_that_is_not_known(tmp_path, caplog)
     assert engine.checkpoint.tokenizer.chat_template == CHAT_TEMPLATE
     assert "otherwise than" not in caplog.text
     assert engine.fingerprint != serve(file, tokenizer=str(tmp_path / "tokenizer.json")).fingerprint
-    with pytest.raises(StartupError, match="must be a folder or a hub name with a tokenizer"):
+    with pytest.raises(StartupError, match=r"model\.gguf has no tokenizer\. With EngineConfig\.tokenizer"):
         serve(file, tokenizer=str(file))
 
 

@@ -14,7 +14,7 @@ from tests.engine.models.driving import edit_json
 from tests.ggml import write_gguf
 from tests.pooling.checkpoints import add_modules, dense, pooling, write
 from tests.tiny import write_checkpoint
-from trueodds.engine import StartupError
+from trueodds.engine import Engine, EngineConfig, StartupError
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.hub import find_adapter
 from trueodds.engine.checkpoint.lora import LORA_FILES
@@ -161,6 +161,33 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):
     with pytest.raises(StartupError, match="does not predict the next token"):
         Checkpoint.open("maker/open")
     assert "model.safetensors" not in downloaded(hub)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "settings", "said"),
+    [
+        ("tokenizer.json", None, {}, "maker/open has no tokenizer. With EngineConfig.tokenizer"),
+        ("tokenizer.json", '{"cut', {}, "tokenizer.json is not valid JSON.* EngineConfig.tokenizer"),
+        ("tokenizer.json", "{}", {}, "Cannot load the tokenizer.* EngineConfig.tokenizer"),
+        ("generation_config.json", '{"eos_token_id": "2"}', {}, "eos_token_id"),
+        ("generation_config.json", "{}", {"max_model_len": 513}, "beyond the model's 512 positions"),
+        ("generation_config.json", "{}", {"task": "embed", "enable_lora": True}, "needs a model that generates"),
+    ],
+)
+def test_so_is_one_whose_small_files_will_not_do(hub, name, text, settings, said):
+    (hub.folder / name).unlink() if text is None else (hub.folder / name).write_text(text)
+    with pytest.raises(StartupError, match=said):
+        Engine(EngineConfig("maker/open", **settings), vet=Checkpoint.require_tokenizer)
+    assert "model.safetensors" not in downloaded(hub)
+
+
+def test_a_model_without_a_tokenizer_is_fetched_once_it_is_given_one(hub, tmp_path):
+    (hub.folder / "tokenizer.json").unlink()
+    with pytest.raises(StartupError):
+        Checkpoint.open("maker/open", vet=Checkpoint.require_tokenizer)
+    other = write_checkpoint(tmp_path / "other", tokenizer=True)
+    opened = Checkpoint.open("maker/open", tokenizer=str(other), vet=Checkpoint.require_tokenizer)
+    assert opened.token_limit == 268 and opened.folder / "model.safetensors" in opened.files
 
 
 @pytest.mark.parametrize(

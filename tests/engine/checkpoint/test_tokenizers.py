@@ -4,11 +4,13 @@ import json
 
 import pytest
 from tokenizers import Tokenizer, normalizers
+from transformers import AutoTokenizer
 
+from tests.engine.models.driving import serve
 from tests.server.asking import MODEL
 from tests.server.text.pieces import sentencepiece
 from tests.tiny import CHAT_TEMPLATE, write_checkpoint
-from trueodds.engine import StartupError
+from trueodds.engine import SamplingParams, StartupError
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 
 TEXT = "a cat The  dog"
@@ -80,3 +82,26 @@ def test_a_bad_template_file_is_named(tmp_path, text):
     (write_checkpoint(tmp_path, tokenizer=True, chat_template=None) / "chat_template.json").write_text(text)
     with pytest.raises(StartupError, match=r"chat_template\.json"):
         Checkpoint.open(str(tmp_path))
+
+
+@pytest.mark.parametrize("left", ["nothing", "a stray file", "an empty tokenizer"])
+def test_a_model_without_a_vocabulary_takes_ids_and_no_text(tmp_path, left):
+    """For the last two, transformers makes a tokenizer of one token, under which all other ids would be padding."""
+    (write_checkpoint(tmp_path) / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    if left == "a stray file":
+        (tmp_path / "vocab.txt").touch()
+    elif left == "an empty tokenizer":
+        AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    engine = serve(tmp_path)
+    assert engine.generate([[3]], SamplingParams(max_tokens=1, logit_bias={77: 100}))[0].token_ids == [77]
+    with pytest.raises(StartupError, match=r"has no tokenizer\. .* EngineConfig\.tokenizer"):
+        engine.checkpoint.require_tokenizer()
+    with pytest.raises(StartupError, match=r"has no tokenizer.* EngineConfig\.tokenizer"):
+        Checkpoint.open(str(tmp_path), tokenizer=str(tmp_path))
+
+
+@pytest.mark.parametrize(("name", "said"), [("absent", "There is no folder"), ("cut", "is not valid JSON")])
+def test_a_bad_replacement_names_its_setting(tmp_path, name, said):
+    (write_checkpoint(tmp_path / "cut", tokenizer=True) / "tokenizer.json").write_text('{"cut')
+    with pytest.raises(StartupError, match=rf"{said}.* EngineConfig\.tokenizer"):
+        Checkpoint.open(str(write_checkpoint(tmp_path / "model")), tokenizer=str(tmp_path / name))
