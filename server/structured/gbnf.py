@@ -1,12 +1,9 @@
 """Reads llama.cpp's GBNF into a graph of symbols. llguidance's reader takes `.` and some escapes otherwise."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cache
-from typing import NoReturn
 
-from trueodds.server.structured.parts import Refused
+from trueodds.server.structured.symbols import REPEATS, RuleReader, Symbol, Times
 
 _GAP = r"(?:\s|\#[^\r\n]*)*+"
 _RULE = re.compile(rf"{_GAP}([\w-]+)[ \t]*::=")
@@ -23,20 +20,7 @@ _TOKEN = re.compile(
 _CHARACTER = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|."
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {same: same for same in '\\"[]-'}
-_REPEATS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _UNICODE = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # No text holds a surrogate.
-
-
-@dataclass(eq=False)
-class Symbol:
-    """One character of `characters`, a regex class. Or else its `parts`, `least` to `most` times over."""
-
-    parts: list["Symbol"] = field(default_factory=list)
-    one_of: bool = False  # One of the parts, in place of all in turn.
-    least: int = 1
-    most: int | None = 1
-    characters: str = ""
-    named: bool = False  # A rule, whose one part is its body.
 
 
 def is_gbnf(text: str) -> bool:
@@ -46,32 +30,6 @@ def is_gbnf(text: str) -> bool:
 def read_gbnf(text: str) -> Symbol:
     """The rule `root`. Raises Refused, with the line at fault."""
     return _Reader(text).root()
-
-
-class RuleReader:
-    """Reads a grammar's tokens in turn. Each has a group `token`, which is empty at the text's end."""
-
-    def __init__(self, text: str, tokens: Iterator[re.Match[str]]) -> None:
-        self._text, self._tokens = text, tokens
-        self._next = next(tokens)
-        self._rules: dict[str, Symbol] = {}
-
-    def _check_rules(self) -> None:
-        for name, rule in self._rules.items():
-            if not rule.parts:
-                raise Refused(f"the rule {name} is missing")
-
-    def _rule(self, name: str) -> Symbol:
-        return self._rules.setdefault(name, Symbol(named=True))
-
-    def _take(self) -> re.Match[str]:
-        taken, self._next = self._next, next(self._tokens, self._next)
-        return taken
-
-    def _fail(self, cause: str) -> NoReturn:
-        at = self._next.start("token")
-        line = self._text.count("\n", 0, at) + 1
-        raise Refused(f"{cause} at line {line}, {self._text[at : at + 20]!r}")
 
 
 class _Reader(RuleReader):
@@ -91,28 +49,13 @@ class _Reader(RuleReader):
         self._check_rules()
         return root
 
-    def _alternatives(self) -> Symbol:
-        options = [self._sequence()]
-        while self._next["token"] == "|":
-            self._take()
-            options.append(self._sequence())
-        return options[0] if len(options) == 1 else Symbol(options, one_of=True)
+    def _group(self, parts: list[Symbol], *, one_of: bool = False) -> Symbol:
+        return parts[0] if len(parts) == 1 else Symbol(parts, one_of)
 
-    def _sequence(self) -> Symbol:
-        parts: list[Symbol] = []
-        while True:
-            if parts and (times := self._times()):
-                parts[-1] = Symbol([parts[-1]], False, *times) if times[1] != 0 else Symbol()
-            elif part := self._item():
-                parts.append(part)
-            else:
-                return parts[0] if len(parts) == 1 else Symbol(parts)
-            self._take()
-
-    def _times(self) -> tuple[int, int | None] | None:
+    def _times(self) -> Times | None:
         token = self._next
         if token["least"] is None:
-            return _REPEATS.get(token["token"])
+            return REPEATS.get(token["token"])
         least = int(token["least"])
         most = int(token["most"]) if token["most"] else None if token["comma"] else least
         if most is not None and most < least:
@@ -120,7 +63,6 @@ class _Reader(RuleReader):
         return least, most
 
     def _item(self) -> Symbol | None:
-        """Reads up to the item's last token."""
         token = self._next
         if token["text"] is not None:
             return self._literal(token["text"])
@@ -142,8 +84,7 @@ class _Reader(RuleReader):
     def _spell(self, text: str) -> Symbol:
         spelled = "".join(chr(self._code(each)) for each in re.findall(_CHARACTER, text, re.DOTALL))
         codes = map(ord, spelled.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass"))  # Joins pairs.
-        parts = [self._class(((code, code),)) for code in codes]
-        return parts[0] if len(parts) == 1 else Symbol(parts)
+        return self._group([self._class(((code, code),)) for code in codes])
 
     def _new_class(self, ranges: tuple[tuple[int, int], ...], negated: str = "") -> Symbol:
         real = [(max(low, first), min(high, last)) for low, high in ranges for first, last in _UNICODE]

@@ -4,9 +4,9 @@ import json
 import re
 from functools import cache
 
-from trueodds.server.structured.gbnf import RuleReader, Symbol
 from trueodds.server.structured.loops import loop_head_recursion, loop_tail_recursion
 from trueodds.server.structured.parts import Refused
+from trueodds.server.structured.symbols import REPEATS, RuleReader, Symbol, Times
 
 MAX_NESTING = 16
 _NESTED_LENGTH = 2**16  # A rule nests in itself as deeply as fits in a regex of this length.
@@ -53,7 +53,6 @@ _COMMON = {
     "SQL_COMMENT": r"--[^\n]*",
     "C_COMMENT": r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/",
 }
-_REPEATS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 class _TooLong(Exception):
@@ -132,27 +131,13 @@ class _Reader(RuleReader):
         else:
             self._fail("this is not supported")
 
-    def _alternatives(self) -> Symbol:
-        options = [self._sequence()]
-        while self._next["token"] == "|":
-            self._take()
-            options.append(self._sequence())
-        return Symbol(options, one_of=True)
-
-    def _sequence(self) -> Symbol:
-        parts: list[Symbol] = []
-        while True:
-            if parts and self._next["times"]:
-                least, most = _times(self._next["times"])
-                parts[-1] = Symbol([parts[-1]], least=least, most=most) if most != 0 else Symbol()
-            elif part := self._item():
-                parts.append(part)
-            else:
-                return Symbol(parts)
-            self._take()
+    def _times(self) -> Times | None:
+        if not (text := self._next["times"]) or text in REPEATS:
+            return REPEATS.get(text)
+        least, separator, most = re.sub(r"[~{} \t]", "", text).replace("..", ",").partition(",")
+        return int(least or 0), int(most) if most else None if separator else int(least or 0)
 
     def _item(self) -> Symbol | None:
-        """Reads up to the item's last token."""
         token = self._next
         if token["token"] in ("(", "["):
             self._take()
@@ -189,10 +174,3 @@ def _is_terminal(name: str) -> bool:
 
 def _as_json_escape(escape: re.Match[str]) -> str:
     return {"x": r"\u00", "'": "'"}.get(escape[1], escape[0])
-
-
-def _times(text: str) -> tuple[int, int | None]:
-    if text in _REPEATS:
-        return _REPEATS[text]
-    least, separator, most = re.sub(r"[~{} \t]", "", text).replace("..", ",").partition(",")
-    return int(least or 0), int(most) if most else None if separator else int(least or 0)

@@ -11,8 +11,8 @@ from itertools import groupby
 
 from llguidance import LLMatcher, LLTokenizer
 
-from trueodds.server.structured.gbnf import Symbol
 from trueodds.server.structured.loops import gather_runs, loop_tail_recursion
+from trueodds.server.structured.symbols import Symbol
 
 
 def to_lark(root: Symbol) -> str:

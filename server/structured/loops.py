@@ -5,7 +5,7 @@ Left as they are, both forms can cut a text anywhere, and a parser would keep ev
 
 from collections.abc import Container
 
-from trueodds.server.structured.gbnf import Symbol
+from trueodds.server.structured.symbols import Symbol
 
 
 def loop_tail_recursion(rule: Symbol) -> None:
