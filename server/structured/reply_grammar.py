@@ -76,7 +76,7 @@ class _Writer:
             call = f"{SPACE} {self._call(channels.call_format)}"
             between = f"{lark.markup(closer)} {start}"
             calls = f"{call} ({between} {call})*" if self._parallel and not channels.one_call else call
-            before = f"{between}" if shape.continued else ""
+            before = between if shape.continued else ""
             if shape.calling == "after_text":
                 said = f"{lark.markup(closer, before=text)} {start}"
                 before = said if shape.continued else f"({lark.markup(preamble)} {said})?"

@@ -36,6 +36,11 @@ def type_of(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "object")
 
 
+def same_kind(one: str, other: str) -> bool:
+    """Whether a value can have both types."""
+    return one == other or {one, other} == {"integer", "number"}
+
+
 def member(plain: Json, key: str | None) -> Any:
     """The schema of an object's `key`, or with None that of the keys which it does not list."""
     others = True if "patternProperties" in plain else plain.get("additionalProperties", True)
@@ -83,12 +88,11 @@ class Alternatives:
         return self._by_ref[name]
 
     def _merged(self, one: Json, other: Json) -> Json | None:
-        types = {one["type"], other["type"]}
-        if len(types) > 1 and types != {"integer", "number"}:
+        if not same_kind(one["type"], other["type"]):
             return None
         if _interlock(one, other):
             return one | {"allOf": [*one.get("allOf", ()), other]}
-        both = one | other | {"type": min(types)}
+        both = one | other | {"type": min(one["type"], other["type"])}  # "integer", if either is.
         if "allOf" in both:
             both["allOf"] = one.get("allOf", []) + other.get("allOf", [])
             self.spend(len(both["allOf"]))
@@ -125,13 +129,9 @@ def _own(schema: Json) -> list[Json]:
         if "required" in plain:
             plain["required"] = [key for key in plain["required"] if isinstance(key, str)]
         if isinstance(values, list):
-            plain["enum"] = [it for it in values if _same_kind(type_of(it), name)]
+            plain["enum"] = [it for it in values if same_kind(type_of(it), name)]
         found += [plain] if plain.get("enum") != [] else []
     return found
-
-
-def _same_kind(one: str, other: str) -> bool:
-    return one == other or {one, other} == {"integer", "number"}
 
 
 def _list(schema: Json, key: str) -> list[Any]:

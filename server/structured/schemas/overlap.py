@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from trueodds.server.encoding import Json
-from trueodds.server.structured.schemas.alternatives import Alternatives, member
+from trueodds.server.structured.schemas.alternatives import Alternatives, member, same_kind
 
 _MAX_DEPTH = 6
 _SIZES = ("Length", "Items", "Properties")
@@ -24,8 +24,7 @@ class Overlap:
 
     def _apart(self, one: Json, other: Json, depth: int) -> bool:
         self._left.spend(1)
-        types = {one["type"], other["type"]}
-        if len(types) > 1 and types != {"integer", "number"}:
+        if not same_kind(one["type"], other["type"]):
             return True
         if "enum" in one and "enum" in other:
             return not any(value in other["enum"] for value in one["enum"])
