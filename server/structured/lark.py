@@ -7,6 +7,7 @@ from itertools import groupby
 
 from trueodds.server.structured.formats import GAP, segments
 from trueodds.server.structured.parts import GrammarPart, lark_part
+from trueodds.server.text.patterns import any_of
 
 SPACE = r"/[ \n]/?"
 ANY_TEXT = "/(?s:.*)/"
@@ -27,7 +28,7 @@ class Lark:
     def __init__(self, added_ids: Mapping[str, int]) -> None:
         """Markup is written with these tokens wherever it spells one."""
         self._added_ids = added_ids
-        self._tokens = re.compile(f"({'|'.join(map(re.escape, sorted(added_ids, key=len, reverse=True))) or '(?!)'})")
+        self._tokens = re.compile(f"({any_of(added_ids)})")
         self._lines: list[str] = []
         self._terminals: dict[str, str] = {}
         self._parts: dict[str, GrammarPart] = {}

@@ -10,18 +10,12 @@ It all reads the ids' own bytes. So a normalizer has been applied, and SentenceP
 from bisect import bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from trueodds.sampling.token_texts import PrefixIndex
 from trueodds.server.text.vocabulary import Vocabulary
 
 # In a longer run with no sure boundary, such as a row of dashes, the one so many tokens back is taken as it is.
 MAX_BACKED_UP = 16
-
-
-class Cut(NamedTuple):
-    kept: list[int]  # Empty if even the first token could change.
-    rest: bytes  # Of the other tokens. It begins with a whole character, and has no special token.
 
 
 class Boundaries:
@@ -33,20 +27,20 @@ class Boundaries:
         self._sorted = self._index.texts
         self.longest = max(map(len, self._sorted))  # In bytes.
 
-    def back_up(self, token_ids: Sequence[int]) -> Cut:
-        """Parts a prompt at its last sure boundary, which may be its end. The ids must be the vocabulary's."""
+    def back_up(self, token_ids: Sequence[int]) -> int:
+        """How many tokens lie before the last sure boundary: perhaps all, or none. They must be the vocabulary's."""
         pieces = self._last_pieces(token_ids)
         text = b"".join(pieces)
         settled = len(_finished(text).rstrip().encode(errors="surrogateescape"))
-        kept, at = len(token_ids), len(text)
-        cut = kept, at
+        at, kept = len(text), len(token_ids)
+        whole = kept  # The nearest such count at which no character is cut.
         for piece in pieces[: -MAX_BACKED_UP - 1 : -1]:
-            if cut == (kept, at) and at <= settled and not self._may_span(text, at):
+            if whole == kept and at <= settled and not self._may_span(text, at):
                 break
             kept, at = kept - 1, at - len(piece)
             if not 0x80 <= piece[0] < 0xC0:  # Such a byte goes on with a character.
-                cut = kept, at
-        return Cut(list(token_ids[: cut[0]]), text[cut[1] :])
+                whole = kept
+        return whole
 
     def starting_with(self, prefix: bytes) -> list[int]:
         """The ids whose bytes begin with `prefix`, or equal it, in the order of their bytes. None is special."""

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from trueodds.engine import InvalidRequest
 from trueodds.server.text.boundary import MAX_BACKED_UP, Boundaries
 from trueodds.server.text.midway import Midway
+from trueodds.server.text.patterns import any_of
 from trueodds.server.text.prompts import Prompts
 from trueodds.server.text.vocabulary import Vocabulary
 
@@ -49,14 +50,13 @@ class Covers:
         self._prompts, self._vocabulary, self._bytes_of = prompts, vocabulary, vocabulary.bytes_of
         self._logits_width = logits_width
         self._boundaries, self._midway = Boundaries(vocabulary), Midway(prompts.backend)
-        spellings = sorted(vocabulary.special_id_of, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._spelling = re.compile(any_of(vocabulary.special_id_of))
         self._endings = lru_cache(_REMEMBERED_ENDINGS)(self._find_endings)
         self._stems = cached(LRUCache(_REMEMBERED_IDS, _size_in_ids), lock=Lock())(self._find_stems)
 
     def open_from(self, token_ids: list[int]) -> int:
         """Where their open end begins: it holds all that a continuation can move, and can be tokenized by itself."""
-        start = min(len(self._boundaries.back_up(token_ids).kept), len(token_ids) - self.is_text(token_ids[-1]))
+        start = min(self._boundaries.back_up(token_ids), len(token_ids) - self.is_text(token_ids[-1]))
         for further in range(_MOST_BACKED_UP):
             if not (start and self.is_text(token_ids[start - 1])):
                 break

@@ -16,6 +16,7 @@ from tokenizers.models import Unigram
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.text.encoder import encode
+from trueodds.server.text.patterns import any_of
 
 _ID_DIGITS = 7
 _FENCE_ID = 10**_ID_DIGITS - 1  # Its placeholder stands for no text.
@@ -31,7 +32,7 @@ class SpecialTokens:
         # Digits pass unchanged through whatever a template does to a string: tojson, trim, upper.
         self._placeholder = str(10**24 + secrets.randbelow(10**24))
         self._alias = secrets.token_hex(12)
-        spelling = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        spelling = any_of(self._ids)
         self._spelling = re.compile(spelling)
         self._spelling_or_placeholder = re.compile(rf"{spelling}|{self._placeholder}([0-9]{{{_ID_DIGITS}}})")
         # The starts and ends of spellings, from two characters up. Plain words are left out, since they may be keys.

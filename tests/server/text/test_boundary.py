@@ -14,15 +14,24 @@ def parts(kind):
     return lambda text: backend.encode(text).ids, vocabulary, Boundaries(vocabulary)
 
 
+def cut(kind):
+    """An encoder, and a function that parts ids into those that are kept and the bytes of the others."""
+    encode, vocabulary, boundaries = parts(kind)
+
+    def back_up(ids):
+        kept = boundaries.back_up(ids)
+        return ids[:kept], b"".join(vocabulary.bytes_of[token_id] for token_id in ids[kept:])
+
+    return encode, back_up
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_continuation_moves_the_boundary(kind):
-    (encode, vocabulary, boundaries), rng = parts(kind), random.Random(1)
+    (encode, back_up), rng = cut(kind), random.Random(1)
     backed_up = moved = 0
     for _ in range(400):
         ids = encode(prompt := random_text(rng, 12))
-        kept, rest = boundaries.back_up(ids)
-        assert kept == ids[: len(kept)]
-        assert rest == b"".join(vocabulary.bytes_of[token_id] for token_id in ids[len(kept) :])
+        kept, rest = back_up(ids)
         rest.decode()
         backed_up += len(ids) - len(kept)
         for _ in range(20):
@@ -38,28 +47,28 @@ def test_no_continuation_moves_the_boundary(kind):
     [("1: ", " "), ("1: a", " a"), ("1\n\t \n", "\n\t \n"), ("1🦊", ""), ("a</s>", ""), ("</s>a", "a")],
 )
 def test_it_backs_up_no_further_than_it_must(prompt, rest):
-    encode, _, boundaries = parts("gpt2")
-    assert boundaries.back_up(encode(prompt)).rest == rest.encode()
+    encode, back_up = cut("gpt2")
+    assert back_up(encode(prompt))[1] == rest.encode()
 
 
 def test_only_a_special_token_is_sure_to_be_kept():
-    encode, _, boundaries = parts("sentencepiece")
-    assert boundaries.back_up(encode("a")) == ([BOS], b" a")
-    assert boundaries.back_up(encode("a")[1:]) == ([], b" a")
-    assert boundaries.back_up([]) == ([], b"")
+    encode, back_up = cut("sentencepiece")
+    assert back_up(encode("a")) == ([BOS], b" a")
+    assert back_up(encode("a")[1:]) == ([], b" a")
+    assert back_up([]) == ([], b"")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_unfinished_character_is_backed_up_over(kind):
-    encode, _, boundaries = parts(kind)
-    assert boundaries.back_up(encode("🦊🦊")[:-1]) == (encode("🦊"), "🦊".encode()[:-1])
+    encode, back_up = cut(kind)
+    assert back_up(encode("🦊🦊")[:-1]) == (encode("🦊"), "🦊".encode()[:-1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_back_up_is_bounded(kind):
     encode, _, boundaries = parts(kind)
     ids = encode("a" + " " * 1000)
-    assert len(boundaries.back_up(ids).kept) == len(ids) - MAX_BACKED_UP
+    assert boundaries.back_up(ids) == len(ids) - MAX_BACKED_UP
 
 
 @pytest.mark.parametrize("prefix", [b"", b" ", b"a", b"ab", b"<", b"\xe4\xb8", b"\xff", b"zz"])
