@@ -37,11 +37,11 @@ class Vocabulary:
         decoder, dropped = Decoder(), self.added_space(token_ids)
         return [max(0, decoder.add(self.bytes_of[token_id])[0] - dropped) for token_id in token_ids]
 
-    def check_ids(self, token_ids: list[int], param: str) -> None:
+    def check_ids(self, token_ids: list[int], param: str, advice: str = "") -> None:
         for token_id in token_ids:
             if not 0 <= token_id < len(self.bytes_of):
-                last = len(self.bytes_of) - 1
-                raise InvalidRequest(f"{param} has token id {token_id}; ids run from 0 to {last}.", param)
+                message = f"{param} has token id {token_id}; ids run from 0 to {len(self.bytes_of) - 1}. {advice}"
+                raise InvalidRequest(message.rstrip(), param)
 
     def text_bytes(self, token_ids: list[int], param: str) -> int:
         """The length of their text in UTF-8. It checks the ids."""

@@ -42,16 +42,14 @@ def _conversation(body: InputOrMessages, pipeline: Pipeline, inputs: Inputs) -> 
 def _ids(token_ids: list[int], body: InputOrMessages, pipeline: Pipeline, inputs: Inputs) -> Input:
     """Ids of another tokenizer would give a vector that looks like any other, so they must show whose they are."""
     _refuse_prompt(body)
-    frame, width = framing_of(pipeline).single, pipeline.engine.engine.vocab_size
+    frame = framing_of(pipeline).single
     head, end = len(frame.opening), len(token_ids) - len(frame.closing)
     opened, closed = token_ids[:head] == frame.opening, end >= head and token_ids[end:] == frame.closing
     if opened and closed:  # So that a cut keeps the frame.
         found = inputs.ids(token_ids[head:end], framed=True)
     else:
         found = inputs.ids(token_ids, framed=body.add_special_tokens)
-    for token in (min(found.token_ids), max(found.token_ids)):
-        if not 0 <= token < width:
-            raise InvalidRequest(f"It has token id {token}; ids run from 0 to {width - 1}. {_OTHER_IDS}")
+    pipeline.vocabulary.check_ids(found.token_ids, "It", _OTHER_IDS)  # `pool` names the input, and its field.
     if not (opened if head else closed) and "add_special_tokens" not in body.model_fields_set:
         raise InvalidRequest(
             f"The ids do not {f'begin with {frame.opening}' if head else f'end with {frame.closing}'}, as this model's "
