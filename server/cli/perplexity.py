@@ -70,6 +70,7 @@ def _measure(flags: PerplexityFlags, documents: Callable[[], Iterable[tuple[int,
     engine = Engine(flags.engine_config(), progress=logger.info)
     log_formats("The model", engine)
     cutter = Cutter(engine, flags.window or min(DEFAULT_WINDOW, engine.plan.max_model_len), flags.stride, flags.bos)
+    # Each text is tokenized here, and again when its turn comes: a file's tokens need not fit in memory together.
     if not (tokens := sum(cutter.cut(text)[0].scored for _, text in documents())):
         raise StartupError(f"{flags.file} is too short: it has no token to score.")
     total, count, unscored = Likelihood(), 0, 0
