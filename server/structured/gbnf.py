@@ -57,10 +57,7 @@ class _Reader(RuleReader):
         if token["least"] is None:
             return REPEATS.get(token["token"])
         least = int(token["least"])
-        most = int(token["most"]) if token["most"] else None if token["comma"] else least
-        if most is not None and most < least:
-            self._fail("a repetition ends before it begins")
-        return least, most
+        return least, int(token["most"]) if token["most"] else None if token["comma"] else least
 
     def _item(self) -> Symbol | None:
         token = self._next

@@ -55,6 +55,8 @@ class RuleReader(ABC):
         while True:
             if parts and (times := self._times()):
                 least, most = times
+                if most is not None and most < least:
+                    self._fail("a repetition ends before it begins")
                 parts[-1] = Symbol([parts[-1]], least=least, most=most) if most != 0 else Symbol()
             elif part := self._item():
                 parts.append(part)

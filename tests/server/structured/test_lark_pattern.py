@@ -62,6 +62,8 @@ def test_nesting_has_a_limit():
         ("not supported at line 1", "start: %json {}"),
         ("not supported at line 2", 'start: "a"\n%import secrets.KEY'),
         ("common has no SECRET", "start: SECRET\n%import common.SECRET"),
+        *(("not supported at line 1", f'start: "a"{times}') for times in ("{1,2,3}", "{1 2}", "{ }")),
+        *(("ends before it begins at line 1", f'start: "a"{times}') for times in ("{3,2}", "~3..0")),
         ("no text fits", "start: start"),
         ("too large", "start: r0\n" + "".join(f"r{at}: r{at + 1} r{at + 1}\n" for at in range(40)) + 'r40: "a"'),
     ],
