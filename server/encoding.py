@@ -31,9 +31,9 @@ def sliced(items: Sequence[Item], render: Callable[[Sequence[Item]], Any], weigh
     return render(items) if len(items) <= step else _Sliced(items, render, step)
 
 
-def lazily(items: Sequence[Item], render: Callable[[Item], Any]) -> Any:
-    """Stands for the list of `render(item)`, for items that are large: each is rendered when its turn comes."""
-    return sliced(items, lambda part: list(map(render, part)), SLICE_ENTRIES)
+def lazily(items: Sequence[Item], render: Callable[[Item], Any], weight: int = SLICE_ENTRIES) -> Any:
+    """As `sliced`, for the list of `render(item)`. By default an item is large, and is a slice by itself."""
+    return sliced(items, lambda part: list(map(render, part)), weight)
 
 
 def encode_json(value: Any, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:

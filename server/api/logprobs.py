@@ -10,7 +10,7 @@ from trueodds.server.api.shared.jobs import prompt_of
 from trueodds.server.api.shared.joins import TEXT_LABEL_SIZE, Joint, TextJoin, TokenJoin
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import usage_json
-from trueodds.server.encoding import Json, sliced
+from trueodds.server.encoding import Json, lazily
 from trueodds.server.pipeline.budget import paying
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -70,7 +70,7 @@ async def logprobs(body: LogprobsRequest, caller: Caller, pipeline: Pipeline) ->
         }
 
     longest = await offload(size, lambda: max(len(each) for own in odds for each in own))
-    data = sliced(range(len(rows) * count), lambda part: list(map(entry, part)), longest * (alternatives + 1))
+    data = lazily(range(len(rows) * count), entry, longest * (alternatives + 1))
     return {"object": "list", **scorer.origin, "data": data, "usage": usage_json(scorer.usage)}
 
 

@@ -2,7 +2,7 @@
 
 from trueodds.server.api.pooling.texts import named_inputs
 from trueodds.server.api.pooling.vectors import envelope, framing_of, pool
-from trueodds.server.encoding import Json, sliced
+from trueodds.server.encoding import Json, lazily
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.pipeline.softmax import normalised, sigmoid
@@ -20,5 +20,5 @@ async def classify(body: ClassifyRequest, caller: Caller, pipeline: Pipeline) ->
         label = labels[logits.index(max(logits))]
         return {"index": index, "label": label, "probs": probs, "logits": logits, "num_classes": len(labels)}
 
-    data = sliced(range(len(vectors)), lambda part: list(map(entry, part)), len(labels))
+    data = lazily(range(len(vectors)), entry, len(labels))
     return envelope("classify", {"data": data}, caller, pipeline)

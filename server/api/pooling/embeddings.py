@@ -5,7 +5,7 @@ from base64 import b64encode
 from trueodds.engine import InvalidRequest
 from trueodds.server.api.pooling.texts import named_inputs
 from trueodds.server.api.pooling.vectors import envelope, framing_of, pool
-from trueodds.server.encoding import Json, sliced
+from trueodds.server.encoding import Json, lazily
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.pooling import EmbeddingsRequest
@@ -34,5 +34,5 @@ async def embeddings(body: EmbeddingsRequest, caller: Caller, pipeline: Pipeline
         shown = vector.tolist() if as_floats else b64encode(vector.astype("<f4").tobytes()).decode()
         return {"object": "embedding", "index": index, "embedding": shown}
 
-    data = sliced(range(len(vectors)), lambda part: list(map(entry, part)), 1 + width // _NUMBERS_TO_AN_ENTRY)
+    data = lazily(range(len(vectors)), entry, 1 + width // _NUMBERS_TO_AN_ENTRY)
     return envelope("embd", {"data": data}, caller, pipeline)

@@ -10,7 +10,7 @@ from trueodds.engine import InvalidRequest
 from trueodds.engine.checkpoint.pooling import Similarity, Vector, dot
 from trueodds.engine.offload import offload
 from trueodds.server.api.pooling.vectors import Named, check_count, envelope, framing_of, pool
-from trueodds.server.encoding import Json, sliced
+from trueodds.server.encoding import Json, lazily
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.inputs import Inputs
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -38,9 +38,7 @@ async def rerank(body: RerankRequest, caller: Caller, pipeline: Pipeline) -> Jso
 
     order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
     weight = 1 + max(map(len, documents)) // _CHARACTERS_TO_AN_ENTRY
-    return envelope(
-        "rerank", {"results": sliced(order, lambda part: list(map(result, part)), weight)}, caller, pipeline
-    )
+    return envelope("rerank", {"results": lazily(order, result, weight)}, caller, pipeline)
 
 
 async def score(body: ScoreRequest, caller: Caller, pipeline: Pipeline) -> Json:
