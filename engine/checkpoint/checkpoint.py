@@ -33,7 +33,6 @@ logger = logging.getLogger("trueodds.engine")
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # For models with no table of positions, such as BLOOM and Mamba.
-# These count positions from after the padding token's id.
 _LIKE_ROBERTA = {
     *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert", "mpnet", "longformer"),
     *("data2vec-text", "ibert", "luke", "xmod"),
@@ -134,8 +133,12 @@ class Checkpoint:
         for rope in rope_settings(self.text_config):
             if rope.get("rope_type") == "yarn" and rope.get("factor"):
                 lengths.append(rope["original_max_position_embeddings"] * rope["factor"])
-        skipped = (self.config.pad_token_id or 0) + 1 if self.config.model_type in _LIKE_ROBERTA else 0
-        return int(max(lengths)) - skipped
+        return int(max(lengths)) - (0 if self.padding_position is None else self.padding_position + 1)
+
+    @property
+    def padding_position(self) -> int | None:
+        """RoBERTa and its like give the padding token its id as its position, and count the others' from after it."""
+        return self.config.pad_token_id if self.config.model_type in _LIKE_ROBERTA else None
 
     @property
     def default_positions(self) -> int:

@@ -56,7 +56,6 @@ class Family:
     names: Names = Names()
     biased: frozenset[Projection] = frozenset()  # Whatever the config says.
     encoder: bool = False  # It attends in both directions, and each half of a layer has its norm after the sum.
-    positions_skip_padding: bool = False
     gated: bool = True
     transposed: bool = False  # A layer's matrices are stored [in, out].
     interleaved_experts: bool = False  # Their stacks are stored [in, out], with a gate's and an up's outputs in turn.
@@ -181,11 +180,7 @@ _BERT = Family(
     layer_norm=True,
     unimplemented=("is_decoder", "add_cross_attention"),
 )
-_ROBERTA = replace(
-    _BERT,
-    names=replace(_BERT.names, classifier="classifier.out_proj", pooler="classifier.dense"),
-    positions_skip_padding=True,
-)
+_ROBERTA = replace(_BERT, names=replace(_BERT.names, classifier="classifier.out_proj", pooler="classifier.dense"))
 
 FAMILIES: Mapping[str, Family] = {
     "llama": Family(),

@@ -63,6 +63,7 @@ class Packer(Generic[Weight, Pool]):
             architecture = replace(architecture, logit_scale=1.0, logit_cap=None)
         self._architecture, self._predicts_tokens = architecture, checkpoint.predicts_tokens
         self._labels = len(checkpoint.pooling.labels) if checkpoint.pooling else 0
+        self._padding_position = checkpoint.padding_position
         self._config, self._positions, self._dtype = checkpoint.text_config, positions, dtype
         self._parts = Parts(architecture, Tensors(checkpoint.weights, dtype), kernels, quantization, Shelf())
         self.census = self._census()
@@ -141,7 +142,7 @@ class Packer(Generic[Weight, Pool]):
         return partial(
             Encoder,
             token_types=pack_table(parts, family.names.token_types, architecture.token_types),
-            padding_id=self._config.pad_token_id if family.positions_skip_padding else None,
+            padding_id=self._padding_position,
             pooler=head_layer(parts, family.names.pooler, hidden, "tanh") if self._labels else None,
         )
 
