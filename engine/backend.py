@@ -11,6 +11,7 @@ import torch
 
 from trueodds.engine.card import Card, UnusableCard, card_expected, check_running, open_card
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
+from trueodds.engine.checkpoint.weights import dtype_name
 from trueodds.engine.config import Arithmetic, EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.models.tuned.architecture import read_architecture
@@ -53,7 +54,7 @@ def choose_backend(config: EngineConfig, checkpoint: Checkpoint, weight_dtype: t
         logger.error("THIS MACHINE'S CARD CANNOT BE USED, so the model runs on the CPU. %s", error)
         return replace(on_cpu(), notes=(("Card", f"NOT USED (EngineConfig.device=cpu silences this). {error}"),))
     dtype, line = card.choose_dtype(config.dtype, weight_dtype, checkpoint.text_config.model_type)
-    own_kv = ("auto", str(dtype).removeprefix("torch."))
+    own_kv = ("auto", dtype_name(dtype))
     if setting := config.chosen(quantization=(None,), arithmetic=(None,), kv_cache_dtype=own_kv):
         raise StartupError(f"{setting} runs on the CPU only: add EngineConfig.device=cpu, or drop it.")
     return replace(card_backend(config, checkpoint, card, dtype), notes=(("Dtype", line),) if line else ())

@@ -20,7 +20,7 @@ from trueodds.engine.host import usable_cores
 from trueodds.engine.intake import Intake
 from trueodds.engine.live_weights import LiveWeights, Update
 from trueodds.engine.loop import StepLoop
-from trueodds.engine.memory_plan import check_config, check_fit, describe_weights, make_plan
+from trueodds.engine.memory_plan import check_fit, describe_weights, make_plan
 from trueodds.engine.models.loader import Footprint, load_model
 from trueodds.engine.models.pooler import Pooler
 from trueodds.engine.models.protocol import Capacity, Model
@@ -61,7 +61,8 @@ class Engine:
             vet(checkpoint)
 
         report = progress or (lambda stage: None)
-        check_config(config)
+        if mistake := config.mistake:
+            raise StartupError(mistake)
         self.config = config
         report(f"Fetching {config.model}")
         self.checkpoint = checkpoint = Checkpoint.open(
@@ -97,7 +98,7 @@ class Engine:
         self.dtype = cast(torch.dtype, backend.kernels.held_format(dtype))  # An old card has no bfloat16.
         self.vocab_size, self.shares_prefixes = model.vocab_size, model.paged
         self._formats = backend, model, dtype, config.weight_quantization, self.task
-        self._intake = Intake(checkpoint, model, plan.max_model_len, adapters)
+        self._intake = Intake(checkpoint, model, plan.max_model_len, adapters, config.seed)
         balance = _ROWS_PER_WEIGHT_BYTE * footprint.weight_bytes / footprint.census.parameters
         speed = _CPU_SPEED if backend.kernels.device.type == "cpu" else _GPU_SPEED
         self.pacer = Pacer(_guess_prices(model, footprint, balance, speed))

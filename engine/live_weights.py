@@ -13,7 +13,7 @@ from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.checkpoint.live_files import LiveFiles
 from trueodds.engine.checkpoint.lora import read_lora
 from trueodds.engine.checkpoint.update import open_update
-from trueodds.engine.checkpoint.weights import Weights
+from trueodds.engine.checkpoint.weights import Weights, dtype_name
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import EngineStopped, StartupError
 from trueodds.engine.events import WeightVersion
@@ -91,7 +91,7 @@ class LiveWeights:
         served = self._served.weights.dtype
         held = cast(torch.dtype, kernels.held_format(served))
         if self._config.dtype == "auto" and dtype != served and torch.promote_types(dtype, held) != held:
-            theirs, ours = (str(it).removeprefix("torch.") for it in (dtype, held))
+            theirs, ours = dtype_name(dtype), dtype_name(held)
             raise Unsupported(
                 f"they are {theirs}, and would be rounded to the served {ours}. Save them as {ours}, "
                 f"or start with EngineConfig.dtype={theirs}, or with EngineConfig.dtype={ours} to have them rounded"

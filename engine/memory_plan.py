@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from trueodds.engine.backend import Backend
 from trueodds.engine.cache_needs import CacheNeeds
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
-from trueodds.engine.config import Arithmetic, Device, DType, EngineConfig, KVCacheDType, Quantization, Task
+from trueodds.engine.checkpoint.weights import dtype_name
+from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.loader import Footprint
@@ -51,31 +52,6 @@ class MemoryPlan:
     summary: tuple[tuple[str, str], ...]  # For people: titles, each with its line.
     host_bytes: int = 0  # What the cache and the steps will add to the host's memory, at most.
     longest_step: float = 1  # In ordinary steps. It is more where a long input cannot be cut into chunks.
-
-
-def check_config(config: EngineConfig) -> None:
-    kinds = {
-        "task": Task,
-        "device": Device,
-        "dtype": DType,
-        "quantization": Quantization,
-        "arithmetic": Arithmetic,
-        "kv_cache_dtype": KVCacheDType,
-    }
-    for name, choices in kinds.items():
-        if (value := getattr(config, name)) not in (*get_args(choices), getattr(EngineConfig, name)):
-            raise StartupError(f"EngineConfig.{name} must be one of {', '.join(get_args(choices))}, got {value!r}.")
-    counts = "threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_loras", "max_lora_rank"
-    for name in (*counts, "kv_cache_memory", "cpu_memory"):
-        if (value := getattr(config, name)) is not None and value < 1:
-            raise StartupError(f"EngineConfig.{name} must be at least 1, got {value}.")
-    if not 0 < config.gpu_memory_utilization <= 1:
-        raise StartupError(
-            f"EngineConfig.gpu_memory_utilization must be in (0, 1], got {config.gpu_memory_utilization}."
-        )
-    if (config.max_num_seqs or 0) > (config.max_num_batched_tokens or float("inf")):
-        rule = "EngineConfig.max_num_batched_tokens must be at least EngineConfig.max_num_seqs"
-        raise StartupError(f"{rule}: each sequence takes one a step.")
 
 
 def check_fit(config: EngineConfig, kernels: Kernels[Any, Any], context: int, footprint: Footprint) -> None:
@@ -221,7 +197,8 @@ def _divide_memory(
 
 def _cache_lines(needs: CacheNeeds, capacity: Capacity, kv_dtype: torch.dtype) -> Iterator[tuple[str, str]]:
     blocks, pages, states = capacity
-    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {size_text(blocks * needs.block_bytes)}, {_name(kv_dtype)}"
+    size = size_text(blocks * needs.block_bytes)
+    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {size}, {dtype_name(kv_dtype)}"
     if pages:
         size = size_text(pages * needs.slot_bytes)
         yield (
@@ -256,10 +233,6 @@ def _same_bits(kernels_only: bool, invariant: bool, asked: bool) -> str:
     if invariant:
         return "promised"
     return "not promised with these kernels" if asked else "not promised without EngineConfig.exact"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def size_text(count: int) -> str:

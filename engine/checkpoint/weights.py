@@ -138,6 +138,11 @@ def _decode_checked(
     return codes, *factors
 
 
+def dtype_name(dtype: WeightFormat) -> str:
+    """As settings and messages spell it: bfloat16."""
+    return str(dtype).removeprefix("torch.")
+
+
 def inner_name(name: str) -> str:
     """Inside the language model, whatever wraps that. The first BERTs had TensorFlow's names for a norm's parts."""
     return (

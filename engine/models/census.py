@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trueodds.engine.checkpoint.weights import StoredTensor
+from trueodds.engine.checkpoint.weights import StoredTensor, dtype_name
 from trueodds.ops.protocol import Kernels
 from trueodds.ops.quantized import Coding, WeightFormat
 from trueodds.ops.quantizers import INT4_BLOCKS, can_be_quantized
@@ -63,7 +63,7 @@ def take_census(groups: Iterable[Sequence[tuple[StoredTensor, WeightFormat]]]) -
 
 
 def _label(entry: _Entry, held: WeightFormat) -> str:
-    name = "int4" if held == INT4_BLOCKS else str(held).removeprefix("torch.")
+    name = "int4" if held == INT4_BLOCKS else dtype_name(held)
     if not entry.kind or (isinstance(held, Coding) and held == entry.stored):
         return entry.kind or name
     exact = held in (torch.float32, entry.stored.exact_dtype if isinstance(entry.stored, Coding) else None)

@@ -8,6 +8,7 @@ import torch
 from trueodds.engine.checkpoint.checkpoint import Checkpoint
 from trueodds.engine.checkpoint.failures import Unsupported, explained
 from trueodds.engine.checkpoint.settings import rope_switch
+from trueodds.engine.checkpoint.weights import dtype_name
 from trueodds.engine.config import EngineConfig
 from trueodds.engine.errors import StartupError
 from trueodds.engine.host import usable_cores
@@ -63,7 +64,7 @@ def load_model(
                 reason = str(error)
         if checkpoint.is_gguf:  # Only the tuned path reads these.
             raise StartupError(f"Cannot serve {checkpoint.path}: {reason}.")
-        exact_kv = ("auto", str(kernels.dtype).removeprefix("torch."))
+        exact_kv = ("auto", dtype_name(kernels.dtype))
         if setting := config.chosen(quantization=(None,), arithmetic=(None, "fp32"), kv_cache_dtype=exact_kv):
             raise StartupError(f"{setting} needs the tuned model path: {reason}")
         if config.enable_lora:

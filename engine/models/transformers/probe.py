@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trueodds.engine.checkpoint.failures import Unsupported
+from trueodds.engine.checkpoint.weights import dtype_name
 from trueodds.engine.models.transformers.network import Network
 from trueodds.ops.batch import Batch, Span, make_batch
 from trueodds.ops.paging import blocks_for
@@ -27,7 +28,7 @@ class Probe:
         self._ids = [ids.tolist() for ids in sequences]
         self._expected = [network.own_logits(ids.to(network.device)) for ids in sequences]
         if not all(logits.isfinite().all() for logits in self._expected):
-            raise Unsupported(f"its logits are not finite in {str(network.dtype).removeprefix('torch.')}")
+            raise Unsupported(f"its logits are not finite in {dtype_name(network.dtype)}")
         self.length = lengths[0]
         self.blocks = len(lengths) * blocks_for(self.length)
         self._block_table = torch.arange(self.blocks, dtype=torch.int32, device=network.device).view(len(lengths), -1)
