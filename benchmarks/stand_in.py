@@ -5,7 +5,6 @@ The scheduler, the runner and the host's half of the CUDA sampler are the real o
 
 import sys
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -51,9 +50,10 @@ class Card:
             self._scrap.zero_()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Kernels(ReferenceKernels):
-    card: Card
+    def __init__(self, device: torch.device, *, card: Card) -> None:
+        super().__init__(device)
+        self.card = card
 
     def capture(self, forward: Forward, max_tokens: int, block_table: Tensor) -> Forward:
         return self.card.forward

@@ -1,7 +1,7 @@
 """The kernels in plain torch: the specification of the other back ends, and the fall-back on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueodds.ops.batch import Batch, Span, Spans
+from trueodds.ops.dense import DenseBank, DenseStorage, DenseWeight
 from trueodds.ops.paging import BLOCK_SIZE, NO_SLOT
 from trueodds.ops.protocol import (
     UNIT_EPS,
@@ -20,11 +21,8 @@ from trueodds.ops.protocol import (
     DeltaRule,
     Experts,
     Forward,
-    LowRank,
-    Matrix,
     Norm,
 )
-from trueodds.ops.quantized import WeightFormat
 
 _FLOATS_AT_ONCE = 2**25  # Of widened weights or of attention's scores: either, held whole, could fill a card.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,64 +34,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class DenseWeight:
-    matrix: Tensor  # [N, K]. Experts have a first axis before that, as has their bias.
-    bias: Tensor | None
-    activation: Activation | None
-    gated: bool
-
-    def of_expert(self, expert: int) -> "DenseWeight":
-        return replace(self, matrix=self.matrix[expert], bias=None if self.bias is None else self.bias[expert])
-
-
-def pack_dense(matrix: Matrix, into: DenseWeight | None, device: torch.device, dtype: torch.dtype) -> DenseWeight:
-    if matrix.quantization:
-        raise ValueError(f"Only the CPU kernels have {matrix.quantization} weights.")
-    heights = [len(part) for part in matrix.parts]
-    if into is None:
-        rows = torch.empty(sum(heights), matrix.parts[0].shape[1], dtype=dtype, device=device)
-        bias = None if matrix.bias is None else rows.new_empty(len(rows))
-        into = DenseWeight(rows, bias, matrix.activation, matrix.gated)
-    if (into.bias is None) != (matrix.bias is None):
-        raise ValueError("Only one of the matrix and the weight that it is to fill has a bias.")
-    for target, part in zip(into.matrix.split(heights), matrix.parts, strict=True):
-        target.copy_(matrix.floats(part))
-    if into.bias is not None and matrix.bias is not None:
-        into.bias.copy_(matrix.bias.detach())
-    return into
-
-
-def pack_dense_experts(
-    matrices: Sequence[Matrix], into: DenseWeight | None, device: torch.device, dtype: torch.dtype
-) -> DenseWeight:
-    if into is None:
-        first = matrices[0]
-        shape = len(matrices), sum(map(len, first.parts)), first.parts[0].shape[1]
-        rows = torch.empty(shape, dtype=dtype, device=device)
-        bias = None if first.bias is None else rows.new_empty(rows.shape[:2])
-        into = DenseWeight(rows, bias, first.activation, first.gated)
-    for expert, matrix in enumerate(matrices):
-        pack_dense(matrix, into.of_expert(expert), device, dtype)
-    return into
-
-
 def linear_in_fp32(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """x @ matrix.T + bias. Rounded to bf16, logits near 20 would lie 0.125 apart."""
     wide, rows = x.float(), max(1, _FLOATS_AT_ONCE // matrix.shape[1])
     return _add(torch.cat([wide @ part.float().T for part in matrix.split(rows)], -1), bias)
-
-
-class DenseBank:
-    def __init__(self, weight: DenseWeight, slots: int, rank: int) -> None:
-        matrix, (outputs, inputs) = weight.matrix, weight.matrix.shape
-        self.down, self.up = matrix.new_empty(slots, rank, inputs), matrix.new_empty(slots, outputs, rank)
-        self.ranks = matrix.new_zeros(slots, dtype=torch.int32)
-        self.nbytes = self.down.nbytes + self.up.nbytes
-
-    def fill(self, slot: int, change: LowRank) -> None:
-        self.ranks[slot] = rank = len(change.down)
-        self.down[slot, :rank], self.up[slot, :, :rank] = change
 
 
 @dataclass(frozen=True)
@@ -106,40 +50,12 @@ class DensePool:
                 layer[target] = layer[source]
 
 
-@dataclass(frozen=True)
-class ReferenceKernels:
-    device: torch.device
-    dtype: torch.dtype = torch.float32
-
-    @property
-    def kv_dtype(self) -> torch.dtype:
-        return self.dtype
-
-    @property
-    def batch_invariant(self) -> bool:
-        return False
-
-    def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
-        return pack_dense(matrix, into, self.device, self.dtype)
-
-    def pack_experts(self, matrices: Sequence[Matrix], into: DenseWeight | None = None) -> DenseWeight:
-        return pack_dense_experts(matrices, into, self.device, self.dtype)
-
-    def held_format(self, format: WeightFormat) -> WeightFormat:
-        return self.dtype
-
-    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
-        return parameters * self.dtype.itemsize
+class ReferenceKernels(DenseStorage):
+    batch_invariant = False
 
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> DensePool:
         shapes = [(blocks, 2, BLOCK_SIZE, layer.kv_heads, layer.head_dim) for layer in layers]
         return DensePool([torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes])
-
-    def allocate_states(self, slots: int, floats: int) -> Tensor:
-        return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
-
-    def allocate_bank(self, weight: DenseWeight, slots: int, rank: int) -> DenseBank:
-        return DenseBank(weight, slots, rank)
 
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return _add(table.matrix[ids] * scale, residual)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from trueodds.engine.selfcheck.findings import Findings
 from trueodds.ops.batch import Spans
+from trueodds.ops.dense import DenseWeight
 from trueodds.ops.protocol import Attention, Experts, Forward, Kernels
-from trueodds.ops.reference import DenseWeight, ReferenceKernels
+from trueodds.ops.reference import ReferenceKernels
 
 # The most that a number may be off, as a share of its size plus the usual size: a few roundings to its dtype.
 TOLERANCES = {torch.float32: 4e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}

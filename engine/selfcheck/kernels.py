@@ -16,9 +16,10 @@ from trueodds.engine.selfcheck.compared import TOLERANCES, ComparedKernels
 from trueodds.engine.selfcheck.findings import Findings
 from trueodds.engine.selfcheck.miniature import Noise, build_miniature
 from trueodds.ops.batch import Batch, Span, make_batch
+from trueodds.ops.dense import DenseWeight
 from trueodds.ops.paging import BLOCK_SIZE, NO_SLOT, StateSlots
 from trueodds.ops.protocol import Attention, Forward, Kernels, LowRank
-from trueodds.ops.reference import DenseWeight, ReferenceKernels
+from trueodds.ops.reference import ReferenceKernels
 
 # The last row and block 0 are the ones that padding uses.
 _BLOCK_TABLE = [[7, 2, 5, 1, 8], [3, 0, 0, 0, 0], [4, 0, 0, 0, 0], [6, 9, 0, 0, 0], [0, 0, 0, 0, 0]]

@@ -13,8 +13,8 @@ from trueodds.ops.cuda.matmul import tile_of_program
 from trueodds.ops.cuda.pointwise import activated, activation_arguments
 from trueodds.ops.cuda.routing import Routes, route
 from trueodds.ops.cuda.tilings import on_tensor_cores
+from trueodds.ops.dense import DenseWeight
 from trueodds.ops.protocol import Experts
-from trueodds.ops.reference import DenseWeight
 
 _TILE = 1024
 

@@ -21,21 +21,19 @@ from trueodds.ops.cuda.pointwise import finish
 from trueodds.ops.cuda.pool import PagedPool
 from trueodds.ops.cuda.recorder import GRAPHS, Recorder
 from trueodds.ops.cuda.rotary import rotate_and_store
-from trueodds.ops.protocol import Adapters, Attention, Convolution, DeltaRule, Experts, Forward, Matrix, Norm
-from trueodds.ops.quantized import WeightFormat
-from trueodds.ops.reference import DenseBank, DenseWeight, pack_dense, pack_dense_experts
+from trueodds.ops.dense import DenseBank, DenseStorage, DenseWeight
+from trueodds.ops.protocol import Adapters, Attention, Convolution, DeltaRule, Experts, Forward, Norm
 
 # Without a card, work is split as for a tiny one, so that the interpreter has few programs to run.
 _INTERPRETED_PROCESSORS = 2
 
 
-class CudaKernels:
+class CudaKernels(DenseStorage):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, *, exact: bool = False, enforce_eager: bool = False
     ) -> None:
         """`exact` makes a token's bits the same in every batch. `enforce_eager` records no CUDA graphs."""
-        self.device = device
-        self.dtype = self.kv_dtype = dtype
+        super().__init__(device, dtype)
         self.batch_invariant = exact
         self._enforce_eager = enforce_eager
         self._processors = _INTERPRETED_PROCESSORS
@@ -45,26 +43,8 @@ class CudaKernels:
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
-    def pack(self, matrix: Matrix, into: DenseWeight | None = None) -> DenseWeight:
-        return pack_dense(matrix, into, self.device, self.dtype)
-
-    def pack_experts(self, matrices: Sequence[Matrix], into: DenseWeight | None = None) -> DenseWeight:
-        return pack_dense_experts(matrices, into, self.device, self.dtype)
-
-    def held_format(self, format: WeightFormat) -> WeightFormat:
-        return self.dtype
-
-    def packed_bytes(self, parameters: int, format: WeightFormat) -> int:
-        return parameters * self.dtype.itemsize
-
     def allocate_kv(self, layers: Sequence[Attention], blocks: int) -> PagedPool:
         return PagedPool(layers, blocks, self.device, self.dtype)
-
-    def allocate_states(self, slots: int, floats: int) -> Tensor:
-        return torch.empty(slots, floats, dtype=torch.float32, device=self.device)
-
-    def allocate_bank(self, weight: DenseWeight, slots: int, rank: int) -> DenseBank:
-        return DenseBank(weight, slots, rank)
 
     def embed(self, ids: Tensor, table: DenseWeight, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return finish(self.take(table.matrix, ids), scale=None if scale == 1 else scale, residual=residual)

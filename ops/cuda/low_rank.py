@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from trueodds.ops.cuda.matmul import tile_product
+from trueodds.ops.dense import DenseBank
 from trueodds.ops.protocol import Adapters
-from trueodds.ops.reference import DenseBank
 
 _ROWS, _NARROW, _WIDE = 16, 16, 64
 

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from trueodds.ops.cuda.matmul import matmul
+from trueodds.ops.dense import DenseWeight
 from trueodds.ops.protocol import Experts
-from trueodds.ops.reference import DenseWeight
 
 
 @dataclass(frozen=True)
