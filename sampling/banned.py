@@ -15,6 +15,7 @@ from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from trueodds.sampling.bitmask import bitmask
+from trueodds.sampling.prefixes import outermost
 from trueodds.sampling.token_texts import START, TokenTexts, fold
 
 _BAN_BYTES_KEPT = _MASK_BYTES_KEPT = 2**24
@@ -57,10 +58,9 @@ class Ban:
         self._textless_ids, self._width = textless_ids, len(bans.texts.bytes_of)
         self._textless = bitmask([token for token in textless_ids if 0 <= token < self._width], self._width)
         folded = list(map(fold, strings))
-        self._strings: list[bytes] = []  # Sorted. None begins with another, which would be found first anyway.
-        for string in sorted(own.encode() for own in folded):
-            if not (self._strings and string.startswith(self._strings[-1])):
-                self._strings.append(string)
+        encoded = [own.encode() for own in folded]
+        # Sorted. None begins with another, which would be found first anyway.
+        self._strings = [encoded[at] for at in outermost(encoded)]
         # The tokens that hold no banned string by themselves.
         self.clean: NDArray[np.int32] = ~bitmask(self._texts.holding(self._strings), self._width) | self._textless
         self.nbytes = BYTES_PER_CHARACTER * (sum(map(len, strings)) + len(textless_ids)) + 2 * self.clean.nbytes

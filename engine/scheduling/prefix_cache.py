@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from trueodds.engine.scheduling.slots import Slot
 from trueodds.ops.paging import BLOCK_SIZE, blocks_for
+from trueodds.sampling.prefixes import common_length
 from trueodds.sampling.results import Scores
 
 # Stands for a token that is still on the device, or only a draft. It matches nothing.
@@ -253,10 +254,3 @@ class PrefixCache:
         block.ref_count -= 1
         if not block.ref_count:
             self._idle[block] = None
-
-
-def common_length(left: list[int], right: list[int]) -> int:
-    shorter = min(len(left), len(right))
-    if left[:shorter] == right[:shorter]:
-        return shorter
-    return next(at for at in range(shorter) if left[at] != right[at])

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueodds.engine.joined import Joined
-from trueodds.engine.scheduling.prefix_cache import Block, BlockTable, ScoreRun, common_length
+from trueodds.engine.scheduling.prefix_cache import Block, BlockTable, ScoreRun
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.sampling.errors import SteeringFault
+from trueodds.sampling.prefixes import common_length
 from trueodds.sampling.results import Samples, Scores, TokenLogprobs
 
 # A wider score is made anew from the cached hidden state, so that the memory plan can count on this size.

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from trueodds.engine import InvalidRequest
-from trueodds.engine.scheduling.prefix_cache import common_length
+from trueodds.sampling.prefixes import common_length
 from trueodds.server.text.prompts import Prompts
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trueodds.engine import InvalidRequest
 from trueodds.engine.offload import give_way
-from trueodds.engine.scheduling.prefix_cache import common_length
+from trueodds.sampling.prefixes import common_length, outermost
 from trueodds.server.api.shared.blame import blaming
 from trueodds.server.api.shared.odds import finite
 from trueodds.server.pipeline.pipeline import Pipeline
@@ -80,7 +80,7 @@ class TokenJoin:
                 joint.labels.append(Label(range(at, at + 1)))
                 joint.tokens += len(ids)
                 yield _PATH_BYTES
-            joint.outermost = _outermost([path.tokens for path in joint.paths])
+            joint.outermost = outermost([path.tokens for path in joint.paths])
         return context, joint
 
 
@@ -127,7 +127,7 @@ class TextJoin:
             skipped = covers.count_within(len(text), own) - len(trunk) if is_open else 0
             joint.labels.append(Label(range(len(joint.paths), len(joint.paths) + len(found)), skipped))
             joint.paths += [_path(found[0], len(trunk), own[-1]), *(_path(it, len(trunk)) for it in found[1:])]
-        joint.outermost = _outermost([covers.spell(own) for own, _ in labels])
+        joint.outermost = outermost([covers.spell(own) for own, _ in labels])
         joint.tokens = _distinct_tokens([path.tokens for path in joint.paths])
         return trunk, joint
 
@@ -167,15 +167,6 @@ def _path_logprob(path: Path, odds: Odds) -> float:
     if path.endings is not None:
         del logprobs[-2]  # The sum includes it.
     return math.fsum(logprobs)
-
-
-def _outermost(labels: Sequence[bytes] | Sequence[list[int]]) -> list[int]:
-    """Those that do not begin with another. In sorted order, all that begin with one come right after it."""
-    found: list[int] = []
-    for at in sorted(range(len(labels)), key=labels.__getitem__):
-        if not found or labels[at][: len(labels[found[-1]])] != labels[found[-1]]:
-            found.append(at)
-    return found
 
 
 def _distinct_tokens(paths: list[list[int]]) -> int:
