@@ -62,9 +62,8 @@ def find_model(model: str, revision: str | None, *, with_code: bool) -> Path:
         repository, colon, tag = model.partition(":")
         if colon:
             return _find_gguf(repository, tag, revision)
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(cached, str) and _is_complete(Path(cached).parent, with_code):
-            return Path(cached).parent
+        if (folder := _cached(model, revision)) and _is_complete(folder, with_code):
+            return folder
         return _download(model, revision, [*_small_patterns(with_code), _MODULE_LIST, *_MODULE_FILES])
 
 
@@ -156,7 +155,8 @@ def _small_patterns(with_code: bool) -> list[str]:
 
 
 def _is_complete(folder: Path, with_code: bool) -> bool:
-    return _has_weights(folder) and has_tokenizer(folder) and (not with_code or any(folder.glob("*.py")))
+    has_code = not with_code or any(folder.glob("*.py"))
+    return (folder / "config.json").is_file() and _has_weights(folder) and has_tokenizer(folder) and has_code
 
 
 def _has_weights(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from trueodds.engine.checkpoint.pooling import Dense, Mode, Pooling, Similarity
 from trueodds.engine.checkpoint.settings import read_json, read_object
-from trueodds.engine.checkpoint.weights import weight_files
+from trueodds.engine.checkpoint.weights import Weights, weight_files
 from trueodds.engine.errors import StartupError
 from trueodds.ops.protocol import Activation
 
@@ -177,7 +177,10 @@ class Modules:
         name = own.take("activation_function", str, "Tanh").rpartition(".")[2]
         activation = _ACTIVATIONS[own.among("activation_function", name, tuple(_ACTIVATIONS))]
         sizes = own.count("in_features"), own.count("out_features")
-        return Dense(entry.folder, *sizes, own.take("bias", bool, True), activation)
+        dense = Dense(entry.folder, *sizes, own.take("bias", bool, True), activation)
+        if (stored := {name: it.shape for name, it in Weights.open(entry.folder).tensors.items()}) != dense.shapes:
+            raise StartupError(f"Cannot use {entry.folder}: it has {stored}, and should have {dense.shapes}.")
+        return dense
 
 
 def _modes(settings: _Settings) -> list[Mode]:

@@ -26,6 +26,12 @@ class Dense(NamedTuple):
     biased: bool
     activation: Activation | None
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its tensors, by name."""
+        bias = {"linear.bias": (self.outputs,)} if self.biased else {}
+        return {"linear.weight": (self.outputs, self.inputs), **bias}
+
 
 @dataclass(frozen=True)
 class Pooling:

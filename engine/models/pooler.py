@@ -73,9 +73,8 @@ def _reduce(mode: Mode, hidden: Tensor, slots: Tensor, starts: Tensor, counts: T
 
 
 def _read(dense: Dense, inputs: int) -> Matrix:
+    if dense.inputs != inputs:
+        raise Unsupported(f"it takes {dense.inputs} inputs, and is given {inputs}")
     weights = Weights.open(dense.folder)
-    wanted = {"linear.weight": (dense.outputs, inputs)} | ({"linear.bias": (dense.outputs,)} if dense.biased else {})
-    if (stored := {name: tensor.shape for name, tensor in weights.tensors.items()}) != wanted:
-        raise Unsupported(f"it has {stored}, and should have {wanted}")
-    matrix, *bias = (as_floats(weights.read(name)).float() for name in wanted)
+    matrix, *bias = (as_floats(weights.read(name)).float() for name in dense.shapes)
     return Matrix([matrix], bias[0] if bias else None, dense.activation)

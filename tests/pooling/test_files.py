@@ -74,7 +74,7 @@ def test_a_setting_that_is_not_obeyed_is_named_in_the_plan(folder):
         ([pooling(), NORMALIZE, dense(64, 8)], {}, "in this order"),
         ([pooling("median")], {}, "pooling_mode in .* is 'median'"),
         ([pooling(include_prompt="no")], {}, "include_prompt in .* must be a bool"),
-        ([pooling(), dense(32, 8)], {}, r"2_Dense: it has .*\(8, 32\).* should have .*\(8, 64\)"),
+        ([pooling(), dense(32, 8)], {}, "2_Dense: it takes 32 inputs, and is given 64"),
         ([pooling(), dense(64, 8, "Mish")], {}, "activation_function in .* is 'Mish'"),
         ([pooling()], {"default_prompt_name": "absent"}, "default_prompt_name in .* is 'absent'"),
         ([pooling()], {"prompts": {"query": 5}}, "query in .* must be a str"),

@@ -181,6 +181,14 @@ def test_so_is_one_whose_small_files_will_not_do(hub, name, text, settings, said
     assert "model.safetensors" not in downloaded(hub)
 
 
+def test_so_is_an_embedder_whose_dense_layer_is_not_as_its_config_says(hub, tmp_path):
+    hub.folder = add_modules(write(tmp_path / "embedder"), pooling(), dense(64, 8))
+    edit_json(hub.folder / "2_Dense" / "config.json", out_features=9)
+    with pytest.raises(StartupError, match=r"2_Dense: it has .*\(8, 64\).* should have .*\(9, 64\)"):
+        Checkpoint.open("maker/open")
+    assert "model.safetensors" not in downloaded(hub)
+
+
 def test_a_model_without_a_tokenizer_is_fetched_once_it_is_given_one(hub, tmp_path):
     (hub.folder / "tokenizer.json").unlink()
     with pytest.raises(StartupError):
