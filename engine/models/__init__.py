@@ -1,1 +1,1 @@
-"""The three ways to run a checkpoint: tuned, general and unbatched."""
+"""The ways to run a checkpoint: our tuned decoder and encoder, or transformers' model."""

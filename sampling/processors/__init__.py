@@ -1,1 +1,1 @@
-"""Logits processors: running them, registering them, and the built-in ones."""
+"""Logits processors: the chain that runs them, and the built-in ones."""

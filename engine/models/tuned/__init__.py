@@ -1,1 +1,1 @@
-"""Our own decoder, for the families that it knows."""
+"""Our own decoder and encoder, for the families that they know."""
