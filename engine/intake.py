@@ -1,6 +1,6 @@
 """From requests to sequences. Every check is made here, since a fault inside a step would take the others with it."""
 
-import secrets
+import random
 from collections.abc import Sequence as Items
 from dataclasses import replace
 from functools import cache, cached_property
@@ -33,8 +33,14 @@ class Intake:
     """Safe from any thread."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Sizes, context: int, adapters: AdapterSlots[Any, Any] | None
+        self,
+        checkpoint: Checkpoint,
+        model: Sizes,
+        context: int,
+        adapters: AdapterSlots[Any, Any] | None,
+        seed: int | None,
     ) -> None:
+        self._seeds = random.SystemRandom() if seed is None else random.Random(str(seed))  # As an int, -1 would be 1.
         self._checkpoint, self._context, self._adapters = checkpoint, context, adapters
         self._vocab_size, self._one_step = model.vocab_size, model.cache_shape.one_step
 
@@ -60,7 +66,7 @@ class Intake:
             if id(params) not in shared:
                 shared[id(params)] = self._masks_and_stops(params)
             masks, stop_ids = shared[id(params)]
-            seed = secrets.randbits(63) if params.seed is None else params.seed
+            seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
             for choice, (stem, overlap) in enumerate(openings):
                 give_way()
                 steering = Steering(masks, self._processors(params, seed, choice), overlap_of(masks, overlap))

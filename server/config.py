@@ -32,6 +32,7 @@ class Limits:
     max_stop_length: int = 1024  # Also bounds a bad word, and a banned string.
     max_bad_words: int = 4096  # Also bounds the banned strings.
     max_banned_text: int = 65_536  # Characters in all of them.
+    max_logprobs: int | None = None  # Alternatives for one token.
     max_logprob_entries: int = 4_000_000
     max_sampling_mask_ids: int = 16_000_000
     max_continuations: int = 131_072
@@ -50,13 +51,14 @@ class Limits:
 
     def check(self, limit: str, amount: float, what: str, param: str | None) -> None:
         """Refuses an `amount` above the field named `limit`. `what` is the subject of the message."""
-        if amount > getattr(self, limit):
+        if (most := getattr(self, limit)) is not None and amount > most:
             raise InvalidRequest(f"{what} is {amount}; {self.describe(limit)}.", param, "limit_exceeded")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     served_model_name: str
+    model_aliases: tuple[str, ...] = ()
     logprobs_mode: LogprobsMode = LogprobsMode.PROCESSED_LOGPROBS
     generation_config: Literal["openai", "auto"] = "openai"  # Whose sampling defaults: OpenAI's or the model's.
     chat_template: str | None = None  # Jinja source, in place of the tokenizer's.

@@ -136,6 +136,9 @@ class PipelineFlags(EngineFlags):
     served_model_name: Annotated[str | None, _model("The model's name in the API. Default: MODEL.", metavar="NAME")] = (
         None
     )
+    model_alias: Annotated[
+        list[str] | None, _model("Another name that a request may give it. Repeatable.", metavar="NAME")
+    ] = None
     max_model_len: Annotated[
         int | None, _model("The context, in tokens. Default: the model's, if memory allows.", **_COUNT)
     ] = None
@@ -211,6 +214,9 @@ class PipelineFlags(EngineFlags):
     )
     max_bad_words: Annotated[int, _limit("Bad words, and banned strings.", **_COUNT)] = Limits.max_bad_words
     max_banned_text: Annotated[int, _limit("Characters in all banned strings.", **_COUNT)] = Limits.max_banned_text
+    max_logprobs: Annotated[
+        int | None, _limit("Alternatives for a token. Default: the vocabulary.", min=0, hidden=True)
+    ] = None
     max_logprob_entries: Annotated[int, _limit("Choices × scored tokens × (alternatives + 1).", **_COUNT)] = (
         Limits.max_logprob_entries
     )
@@ -251,6 +257,7 @@ class PipelineFlags(EngineFlags):
         return self._fill(
             ServerConfig,
             served_model_name=self.model_name,
+            model_aliases=tuple(self.model_alias or ()),
             chat_template=self._chat_template_source(),
             lora_modules=tuple(module.partition("=")[::2] for module in self.lora_modules or ()),
             limits=self.limits(),
@@ -274,7 +281,11 @@ class PipelineFlags(EngineFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class ServeFlags(PipelineFlags):
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's API. vLLM's command lines and config files are read too."""
+
+    seed: Annotated[
+        int | None, _sampling("Requests without a seed get theirs from this, in their order of arrival.", hidden=True)
+    ] = None
 
     weights_dir: Annotated[
         Path | None,
@@ -367,6 +378,8 @@ class ClusterFlags(ServeFlags):
                 "A cluster takes no --weights-dir, since an update would reach only one replica. "
                 "Use trueodds serve, or fixed adapters with --lora-modules."
             )
+        if self.seed is not None:
+            raise StartupError("Drop --seed: all replicas would make the same draws. Send a seed in each request.")
         if self.ssl_ca_certs:
             raise StartupError("Ray Serve cannot require client certificates; use a proxy in place of --ssl-ca-certs.")
 
@@ -442,3 +455,29 @@ class CompareFlags:
     dtype: Annotated[DType, _second("As for serve.", metavar="TYPE")] = EngineConfig.dtype
     quantization: Annotated[Quantization | None, _second("As for serve.", metavar="TYPE")] = None
     arithmetic: Annotated[Arithmetic | None, _second("As for serve.", metavar="KIND")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFlags:
+    """Talk to a running server, with each token shaded by the odds that it was drawn with."""
+
+    url: Annotated[str, _plain("The server's address.", "--url", metavar="URL")] = "http://127.0.0.1:8000"
+    api_key: Annotated[
+        str | None, _plain("Its key. Default: the first in TRUEODDS_API_KEY.", metavar="KEY", envvar="TRUEODDS_API_KEY")
+    ] = field(default=None, repr=False)
+    model: Annotated[
+        str | None, _plain("An adapter's name. Default: the served model.", "--model", "--model-name", metavar="NAME")
+    ] = None
+    system_prompt: Annotated[str | None, _plain("Opens the conversation.", metavar="TEXT")] = None
+    quick: Annotated[
+        str | None,
+        _plain("Send one message and exit, as piped input does.", "-q", "--quick", metavar="TEXT"),
+    ] = None
+
+    temperature: Annotated[float | None, _sampling("From 0 to 2. Default: the server's.", metavar="T")] = None
+    top_p: Annotated[float | None, _sampling("From 0 to 1. Default: the server's.", metavar="P")] = None
+    max_tokens: Annotated[int | None, _sampling("In a reply. Default: the rest of the context.", **_COUNT)] = None
+    seed: Annotated[int | None, _sampling("With one, the same conversation gets the same replies.", metavar="N")] = None
+
+    def sampling_fields(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in ("temperature", "top_p", "max_tokens", "seed")}

@@ -12,8 +12,17 @@ from typing import Annotated
 import typer
 
 from trueodds.engine import StartupError
+from trueodds.server.arguments.command import Command, Parsed
 from trueodds.server.errors import did_you_mean
-from trueodds.server.flags import BatchFlags, ClusterFlags, CompareFlags, EngineFlags, PerplexityFlags, ServeFlags
+from trueodds.server.flags import (
+    BatchFlags,
+    ChatFlags,
+    ClusterFlags,
+    CompareFlags,
+    EngineFlags,
+    PerplexityFlags,
+    ServeFlags,
+)
 from trueodds.server.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -32,19 +41,24 @@ def check_environment(environment: Mapping[str, str], kind: type[EngineFlags] = 
             logger.warning("%s is no setting of this command, and is ignored.%s", name, did_you_mean(name, known))
 
 
-def _run(flags: ServeFlags | BatchFlags | PerplexityFlags | CompareFlags, **_: object) -> None:
+def _run(parsed: Parsed | ChatFlags, **_: object) -> None:
+    if isinstance(parsed, ChatFlags):
+        from trueodds.server.cli.chat import chat
+
+        return chat(parsed)
+    flags, notes = parsed
+    configure_logging(getattr(flags, "log_format", "text"), getattr(flags, "log_level", "info"))
+    for note in notes:
+        logger.info("%s", note)
     if isinstance(flags, CompareFlags):
-        configure_logging("text", "info")
         from trueodds.server.cli.compare import compare
 
         return compare(flags)
     if isinstance(flags, PerplexityFlags):
-        configure_logging("text", "info")
         check_environment(os.environ, PerplexityFlags)
         from trueodds.server.cli.perplexity import perplexity
 
         return perplexity(flags)
-    configure_logging(flags.log_format, flags.log_level)
     if isinstance(flags, BatchFlags):
         check_environment(os.environ, BatchFlags)
         from trueodds.server.cli.run_batch import run_batch
@@ -84,8 +98,9 @@ app = typer.Typer(
 )
 for name, kind in _WITH_VARIABLES.items():
     text = f"{kind.__doc__}\n\nEvery flag is also an environment variable: --threads is TRUEODDS_THREADS."
-    app.command(name, help=text, context_settings={"auto_envvar_prefix": "TRUEODDS"})(kind)
-app.command("compare", help=CompareFlags.__doc__)(CompareFlags)
+    app.command(name, cls=Command, help=text, context_settings={"auto_envvar_prefix": "TRUEODDS"})(kind)
+app.command("compare", cls=Command, help=CompareFlags.__doc__)(CompareFlags)
+app.command("chat", help=ChatFlags.__doc__)(ChatFlags)
 
 
 def main() -> None:

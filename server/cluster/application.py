@@ -1,5 +1,6 @@
 """The Ray Serve application. A Serve config file names `trueodds.server.cluster.application:build`."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,12 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from trueodds.engine import StartupError
-from trueodds.server.cluster.arguments import flags_from
+from trueodds.server.arguments.command import parse_mapping
 from trueodds.server.cluster.ingress import Ingress
 from trueodds.server.cluster.replica import Replica
 from trueodds.server.flags import ClusterFlags
+
+logger = logging.getLogger(__name__)
 
 _HEALTH_CHECK_SECONDS = 2
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -21,9 +24,12 @@ _SERVE_OWN_SETTINGS = {"port", "ssl_certfile", "ssl_keyfile", "ray_address"}
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the flags of `trueodds cluster`, with underscores: `{"model": ..., "max_model_len": 4096}`."""
-    if misplaced := sorted(args.keys() & _SERVE_OWN_SETTINGS):
+    if misplaced := sorted(key for key in args if key.strip("-").replace("-", "_") in _SERVE_OWN_SETTINGS):
         raise StartupError(f"{', '.join(misplaced)}: set the address and TLS under http_options, not under args.")
-    return bind(flags_from(args))
+    flags, notes = parse_mapping(ClusterFlags, args)
+    for note in notes:
+        logger.warning("%s", note)  # Ray shows no less.
+    return bind(flags)
 
 
 def bind(flags: ClusterFlags) -> serve.Application:

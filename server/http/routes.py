@@ -75,8 +75,8 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
     async def tokenizer_info() -> Json:
         tokenizer = pipeline.prompts.tokenizer
         named = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        ends = {"eos_token_ids": sorted(pipeline.engine.engine.checkpoint.eos_token_ids)}
-        return {"tokenizer_class": type(tokenizer).__name__, **named, **ends, "chat_template": pipeline.prompts.template}
+        named["eos_token_ids"] = sorted(pipeline.engine.engine.checkpoint.eos_token_ids)
+        return {"tokenizer_class": type(tokenizer).__name__, **named, "chat_template": pipeline.prompts.template}
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", tags=["About"], summary="200 while the engine takes steps, however busy it is")
@@ -87,11 +87,11 @@ def add_lookups(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.get("/v1/models", tags=["About"], summary="List the served model, then its adapters")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(entry) for entry in (catalog.base, *catalog.adapters.values())]}
+        return {"object": "list", "data": [card(entry) for entry in catalog.entries()]}
 
     @app.get("/v1/models/{name:path}", tags=["About"], summary="Describe the served model, or an adapter")
     async def retrieve_model(name: str) -> Json:
-        return card(catalog.find(name))
+        return card(next((entry for entry in catalog.entries() if entry.name == name), None) or catalog.find(name))
 
     @app.get("/v1/logits_processors", tags=["About"], summary="List the logits processors that a request may name")
     async def list_logits_processors() -> Json:

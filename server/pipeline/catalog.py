@@ -29,7 +29,8 @@ class Catalog:
         """Loads the adapters that the flags name. Raises StartupError."""
         self._engine, self._within, served = engine, config.weights_dir, config.served_model_name
         self.base = Entry(served, None, int(time.time()))
-        self._base_names = dict.fromkeys([served, served.rstrip("/").rpartition("/")[2]])
+        self._listed_names = dict.fromkeys([served, *config.model_aliases])
+        self._base_names = self._listed_names | {served.rstrip("/").rpartition("/")[2]: None}
         self.adapters: dict[str, Entry] = {}
         self._changing = asyncio.Lock()
         for name, path in config.lora_modules:
@@ -38,6 +39,9 @@ class Catalog:
                 self._enter(name, engine.engine.load_adapter(path))
             except InvalidRequest as refusal:
                 raise StartupError(f"--lora-modules {name}: {as_flags(str(refusal))}") from None
+
+    def entries(self) -> list[Entry]:
+        return [*(self.base._replace(name=name) for name in self._listed_names), *self.adapters.values()]
 
     def find(self, name: str | None) -> Entry:
         if name is None or name in self._base_names:

@@ -173,9 +173,12 @@ class Pipeline:
             caller.model or self.catalog.base.name, self._fingerprint, version, live=self.config.weights_dir is not None
         )
 
-    def within_vocabulary(self, alternatives: int) -> int:
+    def within_vocabulary(self, alternatives: int, param: str = "top_logprobs") -> int:
+        """Raises InvalidRequest beyond the operator's limit."""
         width = self.engine.engine.vocab_size
-        return width if alternatives == ALL_LOGPROBS else min(alternatives, width)
+        count = width if alternatives == ALL_LOGPROBS else min(alternatives, width)
+        self.config.limits.check("max_logprobs", count, "The number of alternatives", param)
+        return count
 
     def _ids_of(self, job: Job, prompt: Prompt) -> list[int]:
         ids = self.token_ids(prompt, closed=isinstance(prompt, Text) and job.max_tokens == 0)

@@ -6,9 +6,10 @@ from typing import get_args
 import pytest
 import typer
 
+from tests.server.cli.reading import read
 from trueodds.engine import EngineConfig, StartupError
-from trueodds.server.cli import app, check_environment
-from trueodds.server.cluster.arguments import flags_from
+from trueodds.server.arguments.command import parse_mapping
+from trueodds.server.cli import check_environment
 from trueodds.server.config import Limits, ServerConfig, as_flags, flag_of
 from trueodds.server.flags import BatchFlags, ClusterFlags, PerplexityFlags, ServeFlags
 
@@ -21,10 +22,11 @@ def variable_of(name):
 
 
 def parsed(command, *words):
-    """The flags that `trueodds COMMAND WORDS` would run with."""
-    group = typer.main.get_command(app)
-    group._result_callback = None
-    return group([command, *words], standalone_mode=False)
+    return read(command, *words).flags
+
+
+def flags_from(args):
+    return parse_mapping(ClusterFlags, args).flags
 
 
 def other_value(flag):
@@ -51,7 +53,7 @@ def other_value(flag):
 
 @pytest.mark.parametrize(("command", "kind"), [("serve", ServeFlags), ("cluster", ClusterFlags)])
 def test_every_flag_is_also_a_variable(command, kind, monkeypatch):
-    refused = ("ssl_ca_certs", "weights_dir", "admin_key") if kind is ClusterFlags else ()
+    refused = ("ssl_ca_certs", "weights_dir", "admin_key", "seed") if kind is ClusterFlags else ()
     settable = [flag for flag in fields(kind) if flag.name not in refused]
     values = {flag.name: other_value(flag) for flag in settable}
     words = [flag_of(name) + f"={value}" * (value is not True) for name, value in values.items() if name != "model"]
@@ -83,7 +85,7 @@ def test_the_engine_s_settings_become_flags():
 
 def test_every_setting_of_the_engine_and_the_server_has_a_flag():
     settings = {flag.name for config in (EngineConfig, ServerConfig, Limits) for flag in fields(config)}
-    assert settings - {flag.name for flag in fields(ClusterFlags)} == {"limits", "speculation"}
+    assert settings - {flag.name for flag in fields(ClusterFlags)} == {"limits", "speculation", "model_aliases"}
     flags = ServeFlags(model="m", no_speculation=True, threads=3, max_n=5)
     assert flags.engine_config() == EngineConfig("m", speculation=False, threads=3)
     assert flags.server_config() == ServerConfig(served_model_name="m", limits=Limits(max_n=5))
@@ -116,7 +118,7 @@ def test_a_misspelt_variable_is_reported_without_its_value(caplog):
 
 @pytest.mark.parametrize(
     ("kind", "ignored"),
-    [(ClusterFlags, "SEED WINDOW"), (BatchFlags, "WINDOW PORT"), (PerplexityFlags, "SEED PORT LORA_MODULES")],
+    [(ClusterFlags, "WINDOW"), (BatchFlags, "WINDOW PORT"), (PerplexityFlags, "SEED PORT LORA_MODULES")],
 )
 def test_another_command_s_variable_is_reported(caplog, kind, ignored):
     check_environment({f"TRUEODDS_{name}": "1" for name in ("SEED", "WINDOW", "PORT", "LORA_MODULES", "THREADS")}, kind)
@@ -148,8 +150,8 @@ def test_what_is_no_size_is_refused(text):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"max-model-len": 5}, "Did you mean max_model_len?"),
-        ({"exact": "false"}, "exact must be true or false"),
+        ({"max_model_length": 5}, "Did you mean --max-model-len?"),
+        ({"exact": "maybe"}, "exact must be true or false"),
         ({"revision": True}, "revision must be a string or a number"),
         ({"threads": [1, 2]}, "threads must be a string or a number"),
         ({"threads": "many"}, "--threads"),

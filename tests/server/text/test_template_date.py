@@ -11,7 +11,8 @@ from fastapi.testclient import TestClient
 from tests.server.asking import HI, refusal
 from tests.server.text.pieces import sentencepiece
 from trueodds.engine import StartupError
-from trueodds.server.cluster.arguments import flags_from
+from trueodds.server.arguments.command import parse_mapping
+from trueodds.server.flags import ServeFlags
 from trueodds.server.http.loading import load_app
 from trueodds.server.http.metrics import Metrics
 from trueodds.server.text.prompts import Conversation, Prompts
@@ -64,7 +65,8 @@ def test_only_a_template_that_reads_the_clock_is_warned_of():
 def started(folder, **flags):
     """The application as the command loads it."""
     small = {"device": "cpu", "threads": 1, "kv_cache_memory": "8MiB"}
-    return load_app(flags_from({"model": folder, "chat_template": TEMPLATE, **small, **flags}), Metrics("m"))
+    parsed = parse_mapping(ServeFlags, {"model": folder, "chat_template": TEMPLATE, **small, **flags})
+    return load_app(parsed.flags, Metrics("m"))
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ def test_tokens_are_spelled_as_in_logprobs(tiny):
 
 def test_info_has_what_lm_eval_reads(tiny):
     wanted = {"eos_token": "<|im_end|>", "bos_token": None, "pad_token": None, "chat_template": CHAT_TEMPLATE}
-    assert wanted.items() <= tiny.get("/tokenizer_info").json().items()
+    assert wanted.items() <= (info := tiny.get("/tokenizer_info").json()).items()
+    assert tiny.post("/detokenize", json={"tokens": info["eos_token_ids"]}).json()["prompt"] == "<|im_end|>"
 
 
 @pytest.mark.parametrize("token_id", [-1, VOCAB_SIZE, 2**70])
