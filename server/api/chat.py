@@ -29,9 +29,11 @@ class _ChatView(Envelope):
 
     def whole(self, pieces: list[Piece]) -> Json:
         def choice(piece: Piece) -> Json:
-            return self._choice(piece, "message", self._readers[piece.index].message(piece) | {"refusal": None})
+            message = self._readers[piece.index].message(piece) | {"refusal": None}
+            return self.with_nulls(self._choice(piece, "message", message), "token_ids")
 
-        return {"choices": lazily(pieces, choice), **self._about_prompt(pieces[0])}
+        about_prompt = self.with_nulls(self._about_prompt(pieces[0]), "prompt_token_ids", "prompt_logprobs")
+        return {"choices": lazily(pieces, choice), **about_prompt}
 
     def opening(self, piece: Piece) -> Json:
         # The role comes alone: the OpenAI SDK's stream helper would count a first chunk's logprobs twice.

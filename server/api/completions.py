@@ -39,7 +39,8 @@ class _CompletionView(Envelope):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def whole(self, pieces: list[Piece]) -> Json:
-        return {"choices": lazily(pieces, self._choice)}
+        unasked = "token_ids", "prompt_token_ids", "prompt_logprobs"
+        return {"choices": lazily(pieces, lambda piece: self.with_nulls(self._choice(piece), *unasked))}
 
     def chunk(self, piece: Piece) -> Json:
         return {"choices": [self._choice(piece)]}

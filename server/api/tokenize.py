@@ -13,9 +13,9 @@ _COPIES_OF_TEXT = 12  # As bytes, as characters of up to four bytes, and as JSON
 async def tokenize(body: TokenizeRequest, caller: Caller, pipeline: Pipeline) -> Json:
     ids = await offload(caller.size, lambda: pipeline.token_ids(prompt_of(body, pipeline), must_fit=False, closed=True))
     reply = {"tokens": sliced(ids, list), "count": len(ids), "max_model_len": pipeline.plan.max_model_len}
-    if body.return_token_strs:
-        reply["token_strs"] = sliced(ids, lambda part: [pipeline.vocabulary.spellings[each] for each in part])
-    return reply
+    spellings = pipeline.vocabulary.spellings
+    spelled = sliced(ids, lambda part: [spellings[each] for each in part]) if body.return_token_strs else None
+    return reply | {"token_strs": spelled}
 
 
 async def detokenize(body: DetokenizeRequest, caller: Caller, pipeline: Pipeline) -> Json:

@@ -1,5 +1,7 @@
 """Failures as HTTP responses."""
 
+import difflib
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
@@ -8,6 +10,18 @@ from starlette.types import Scope
 
 from trueodds.server.errors import REFUSALS, ApiError, as_api_error, is_anthropic_route
 from trueodds.server.wire.parsing import refusal_of
+
+# Those of llama.cpp, Ollama, TGI and SGLang whose names are unlike ours.
+_OTHERS_ROUTES = {
+    "/api/chat": "/v1/chat/completions",
+    "/api/generate": "/v1/completions",
+    "/generate": "/v1/completions",
+    "/api/tags": "/v1/models",
+    "/api/embed": "/v1/embeddings",
+    "/props": "/server_info",
+    "/apply-template": "/tokenize with messages",
+    "/lora-adapters": "/v1/models",
+}
 
 
 def speaks_anthropic(scope: Scope) -> bool:
@@ -28,11 +42,29 @@ def error_response(error: Exception, scope: Scope) -> Response:
         case RequestValidationError():  # Of a query. Each place starts with the word "query".
             error = refusal_of([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
         case HTTPException(status_code=404):
-            error = ApiError(404, "There is no such route. OpenAI's begin with /v1, and /docs lists them all.")
+            error = ApiError(404, f"There is no such route.{_nearest_route(scope)} /docs lists them all.")
+        case HTTPException(status_code=405, headers={"Allow": allowed}):
+            error = ApiError(405, f"This route takes {allowed}, not {scope['method']}.", headers=error.headers)
         case HTTPException():
             error = ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
     refusal = as_api_error(error)
     return Response(error_body(refusal, scope), refusal.status, refusal.headers, "application/json")
+
+
+def _nearest_route(scope: Scope) -> str:
+    """Clients add /v1 to a base URL that has it, or leave it out of one that lacks it, so it does not count."""
+    sent = _route_of(scope)[:200].lower().rstrip("/")
+    if sent in _OTHERS_ROUTES:
+        return f" Here, use {_OTHERS_ROUTES[sent]}."
+    if not (wanted := _bare(sent)):
+        return " An OpenAI client adds a route such as /chat/completions to the base URL, which ends in /v1."
+    paths = [route.path for route in scope["app"].routes if getattr(route, "include_in_schema", False)]
+    by_bare = {_bare(path): path for path in reversed(paths) if "{" not in path}
+    return "".join(f" Did you mean {by_bare[near]}?" for near in difflib.get_close_matches(wanted, by_bare, 1, 0.7))
+
+
+def _bare(path: str) -> str:
+    return "/".join(part for part in path.split("/") if part not in ("", "v1", "api", "openai"))
 
 
 def install_error_handlers(app: FastAPI) -> None:

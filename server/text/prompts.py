@@ -23,6 +23,7 @@ _RESERVED_KWARGS = frozenset(
     {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "conversations", "messages"}
 ) - {"documents"}
 _PROBE = "probecontent"
+ROLES = ("system", "developer", "user", "assistant", "tool")  # Any other is up to the template.
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
+from trueodds.server.text.prompts import ROLES
 from trueodds.server.wire.base import Items, WireModel
 from trueodds.server.wire.foreign import FOREIGN_MESSAGE_FIELDS
 
@@ -55,6 +56,16 @@ def _thought_in(part: Json) -> str:
     return thought
 
 
+def _usable_role(role: str) -> str:
+    if role == "function":
+        raise ValueError("The role function is not supported: use tool, with tools")
+    if role != (usual := role.strip().lower()) and usual in ROLES:
+        raise ValueError(f"The role {role!r} should be written {usual!r}")
+    if not role.isprintable():
+        raise ValueError("A role should be one line of printable characters")
+    return role
+
+
 class CalledFunction(WireModel):
     ignored = frozenset({"parsed_arguments"})
 
@@ -75,8 +86,8 @@ class Message(WireModel):
     ignored = frozenset({"annotations", "parsed"})
     foreign = FOREIGN_MESSAGE_FIELDS
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    """`developer` is `system`."""
+    role: Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_usable_role)]
+    """`system`, `developer` (read as `system`), `user`, `assistant`, `tool`, or any that the chat template writes."""
     content: Content | None = None
     """Text, or text parts, which are joined by newlines. An assistant's may have `thinking` parts, or be absent."""
     name: str | None = None

@@ -11,17 +11,21 @@ from trueodds.server.wire.base import Integer, Items, TokenIds, WireModel, one_o
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 
 _DECIMAL_ID = re.compile(r"0|[1-9][0-9]{0,9}")
+_SHORT_TEXT = re.compile(r"(?!\s*[-+]?[0-9.]+\s*$).{1,100}", re.DOTALL)  # And no id that is written oddly.
 
 
-def _bias_by_id(bias: object) -> dict[int, float]:
+def _bias_by_id(bias: object) -> dict[int | str, float]:
+    """A key that is text stays so, to be refused where the tokenizer can show its ids."""
     if not isinstance(bias, dict):
-        raise ValueError("Input should be an object that maps token ids to numbers")
+        raise ValueError('Input should be an object that maps token ids to numbers, as in {"2644": 5}')
+    by_id: dict[int | str, float] = {}
     for key, value in bias.items():
-        if not _DECIMAL_ID.fullmatch(str(key)):
+        if not (is_id := _DECIMAL_ID.fullmatch(str(key))) and not _SHORT_TEXT.fullmatch(key):
             raise ValueError(f"The key {key!r} is not a token id in plain decimal digits")
         if type(value) not in (int, float):
-            raise ValueError(f"The bias for token {key} should be a number")
-    return {int(key): value for key, value in bias.items()}
+            raise ValueError(f"The bias for token {key} should be a number from -100 to 100")
+        by_id[int(key) if is_id else key] = value
+    return by_id
 
 
 def _distinct(token_ids: list[int]) -> list[int]:
@@ -34,7 +38,7 @@ def _countable(count: int) -> int:
     return count
 
 
-LogitBias = Annotated[dict[int, float], PlainValidator(_bias_by_id, json_schema_input_type=dict[str, float])]
+LogitBias = Annotated[dict[int | str, float], PlainValidator(_bias_by_id, json_schema_input_type=dict[str, float])]
 DistinctIds = Annotated[TokenIds, AfterValidator(_distinct)]
 Alternatives = Annotated[Integer, AfterValidator(_countable)]
 Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]

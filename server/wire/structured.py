@@ -58,7 +58,7 @@ class StructuredOutputs(WireModel):
     """Any JSON object."""
     regex: str | None = None
     """The whole reply matches it."""
-    choice: Items[str] | None = Field(None, min_length=1)
+    choice: Annotated[Items[str], Field(min_length=1), one_of('a list of texts, as in ["yes", "no"]')] | None = None
     """The reply is one of these."""
     grammar: str | None = None
     """Lark or GBNF."""

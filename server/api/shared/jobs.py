@@ -1,5 +1,6 @@
 """The request fields that dialects share, as a job and its prompts."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,9 +25,11 @@ _AS_GIVEN = {
 
 
 def job_of(fields: ChoiceFields, prompts: Sequence[Prompt], demand: Demand, pipeline: Pipeline) -> Job:
-    def capped(alternatives: int | None) -> int | None:
-        return alternatives and pipeline.within_vocabulary(alternatives)
+    def capped(alternatives: int | None, param: str) -> int | None:
+        return alternatives and pipeline.within_vocabulary(alternatives, param)
 
+    _refuse_text_keys(fields.logit_bias, pipeline)
+    counted_by = "logprobs" if fields.top_logprobs is None else "top_logprobs"
     sampling = {name: getattr(fields, name) for name in _AS_GIVEN & fields.model_fields_set}
     return Job(
         prompts=prompts,
@@ -42,9 +45,22 @@ def job_of(fields: ChoiceFields, prompts: Sequence[Prompt], demand: Demand, pipe
         bad_words=fields.bad_words,
         banned_text=fields.banned_text,
         processors=[(each.name, each.args) for each in fields.logits_processors],
-        logprobs=len(fields.logprob_token_ids or ()) or capped(fields.alternatives),
-        prompt_logprobs=capped(fields.prompt_logprobs),
+        logprobs=len(fields.logprob_token_ids or ()) or capped(fields.alternatives, counted_by),
+        prompt_logprobs=capped(fields.prompt_logprobs, "prompt_logprobs"),
     )
+
+
+def _refuse_text_keys(bias: Mapping[int | str, float], pipeline: Pipeline) -> None:
+    """llama.cpp takes them. Which tokens are meant is the user's to say, so the refusal shows those of the text."""
+    if (text := next((key for key in bias if isinstance(key, str)), None)) is None:
+        return
+    ids, quoted = pipeline.prompts.within_text(text), json.dumps(text, ensure_ascii=False)
+    works = json.dumps(dict.fromkeys(ids, bias[text]))
+    tokens = "its token" if len(ids) == 1 else f"each of its {len(ids)} tokens, wherever that stands"
+    advice = f'For {tokens}, send "logit_bias": {works}.'
+    if bias[text] < 0:
+        advice += f' To forbid the text, whichever tokens spell it, send "banned_text": [{quoted}].'
+    raise InvalidRequest(f"logit_bias takes token ids, and {quoted} is text. {advice}", "logit_bias")
 
 
 def chat_job(body: ChatRequest, pipeline: Pipeline) -> Job:

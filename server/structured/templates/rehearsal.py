@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from trueodds.server.encoding import Json
-from trueodds.server.text.prompts import Conversation
+from trueodds.server.text.prompts import ROLES, Conversation
 
 # Digits pass unchanged through whatever a template does to a string.
 _MARK = str(10**19 + secrets.randbelow(10**19))
@@ -18,6 +18,7 @@ class Rehearsal:
         self._places: list[str] = []  # What each tag stands for.
         self._turns: list[int | None] = []  # Its turn, where templates have no reason to move it.
         self._names = [tool["function"]["name"] for tool in (chat.tools[0], chat.tools[-1])] if chat.tools else []
+        self._roles = dict.fromkeys(message["role"] for message in chat.messages if message["role"] not in ROLES)
         messages, turn = [], 0
         for index, message in enumerate(chat.messages):
             # Results share a turn, since templates sort them by their calls.
@@ -33,6 +34,9 @@ class Rehearsal:
             return f"leaves out {missing[0]}"
         if unnamed := [name for name in self._names if name not in prompt]:
             return f"leaves out the tool {unnamed[0]}"
+        # A template may take any role that it does not know for the user's, or the assistant's.
+        if unnamed := [role for role in self._roles if role not in prompt]:
+            return f"does not write the role {unnamed[0]!r}"
         turns = [turn for number in written if (turn := self._turns[number]) is not None]
         return None if turns == sorted(turns) else "changes the order of the messages"
 
