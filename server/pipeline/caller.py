@@ -2,9 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from trueodds.engine import Adapter, SamplingParams
 from trueodds.engine.request import Request
@@ -43,7 +41,6 @@ class Caller:
         self.seed_used = self.spare_seed is not None and params.seed is None and not params.greedy
         return replace(params, seed=self.spare_seed) if self.seed_used else params
 
-    def request(
-        self, tokens: list[int], params: SamplingParams, salt: str, endings: NDArray[np.int32] | None = None
-    ) -> Request:
-        return Request(tokens, params, salt, self.tenant, self.priority, self.streamed, self.adapter, endings)
+    def request(self, tokens: list[int], params: SamplingParams, salt: str, **more: Any) -> Request:
+        """`more` are further fields of the `Request`."""
+        return Request(tokens, params, salt, self.tenant, self.priority, self.streamed, self.adapter, **more)

@@ -19,12 +19,12 @@ from trueodds.engine.request import Request
 from trueodds.engine.worker import size_of
 from trueodds.sampling.healing import Opening
 from trueodds.sampling.noise import gumbel, stream_key
+from trueodds.server.pipeline.batches import Scoring, in_batches
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.records import Healing
 from trueodds.server.pipeline.softmax import log_softmax
 from trueodds.server.text.covers import Covers
 
-_IDS_AT_ONCE = 2**20
 _OPENING_WORK = 64  # As so many ids, for `offload`.
 _NOISE_POSITION = 0  # No token is ever drawn there, so its noise is free.
 
@@ -68,23 +68,16 @@ class Healer:
         params, size = requests[0].params, _OPENING_WORK * sum(len(end.openings) for end in ends)
         events: list[TokenEvent | None] = []
         weighing = await offload(size_of(requests[:1]), _weighing, params)
-        for batch in self._batches(requests, ends, weighing):
-            events += await (await self.submit(batch)).first_events()
+        for batch in in_batches(_rivals(requests, ends, weighing), self.at_once):
+            events += await (await self.submit([it.request for it in batch])).first_events()
         return await offload(size * params.n, _draw_all, requests, ends, iter(events))
 
-    def _batches(self, requests: list[Request], ends: list[OpenEnd], params: SamplingParams) -> Iterator[list[Request]]:
-        """A request for each opening that has a rival. The prefix cache shares what they keep."""
-        batch: list[Request] = []
-        ids = 0
-        for request, (kept, openings, _) in zip(requests, ends, strict=True):
-            for opening in openings if len(openings) > 1 else ():
-                if len(batch) >= self.at_once or ids >= _IDS_AT_ONCE:
-                    yield batch
-                    batch, ids = [], 0
-                batch.append(replace(request, tokens=kept, params=params, openings=[opening], scored_from=len(kept)))
-                ids += len(kept)
-        if batch:
-            yield batch
+
+def _rivals(requests: list[Request], ends: list[OpenEnd], params: SamplingParams) -> Iterator[Scoring]:
+    """A request for each opening that has a rival. The prefix cache shares what they keep."""
+    for request, (kept, openings, _) in zip(requests, ends, strict=True):
+        for opening in openings if len(openings) > 1 else ():
+            yield Scoring(replace(request, tokens=kept, params=params, openings=[opening], scored_from=len(kept)))
 
 
 def _weighing(params: SamplingParams) -> SamplingParams:

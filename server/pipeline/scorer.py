@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 
 from trueodds.engine import Overloaded, SamplingParams, TokenLogprobs
 from trueodds.engine.request import Request
-from trueodds.engine.scheduling.prefix_cache import common_length
+from trueodds.sampling.prefixes import common_length
 from trueodds.server.encoding import Json
 from trueodds.server.errors import ApiError
+from trueodds.server.pipeline.batches import Scoring, in_batches
 from trueodds.server.pipeline.caller import Caller, Usage
 from trueodds.server.pipeline.choices import Choices
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.pipeline.records import TextRules
 
-# Every path's prompt repeats its context, so a long context goes out with fewer paths at a time.
-_IDS_AT_ONCE = 2**20
 _RETRY_SECONDS = 0.05
 _TRIES = 3  # Labels are compared with each other, so new weights start them all again.
 
@@ -38,11 +37,6 @@ class _Group(NamedTuple):
     shared: int
     rest: list[int]
     paths: Sequence[Path]
-
-
-class _Scored(NamedTuple):
-    request: Request
-    unshared: range  # The part of its context that no earlier path had.
 
 
 class Scorer:
@@ -80,8 +74,9 @@ class Scorer:
         """None unless one version of the weights scored them all."""
         odds: list[Odds] = []
         origin, self.usage.cached_tokens = self._pipeline.origin(caller), 0
-        for batch in self._batches(caller, salt):
-            choices = await self._submit([scored.request for scored in batch], caller)
+        plan = self._pipeline.plan
+        for batch in in_batches(self._requests(caller, salt), plan.max_num_seqs // 2, plan.max_num_batched_tokens):
+            choices = await self._submit([it.request for it in batch], caller)
             origin.add(pieces := await choices.whole())
             if origin.mixed:
                 return None
@@ -91,27 +86,14 @@ class Scorer:
         self.origin = origin.of_reply()
         return odds
 
-    def _requests(self, caller: Caller, salt: str) -> Iterator[_Scored]:
+    def _requests(self, caller: Caller, salt: str) -> Iterator[Scoring]:
         for shared, rest, paths in self._groups:
             context = self._first[:shared] + rest
-            params = replace(self._params, prompt_logprobs_from=len(context))
             for at, (tokens, endings) in enumerate(paths):
-                request = caller.request(context + tokens, params, salt, endings)
-                yield _Scored(request, range(0) if at else range(shared, len(context)))
-
-    def _batches(self, caller: Caller, salt: str) -> Iterator[list[_Scored]]:
-        """Each has about a step's tokens and half its rows at most, so that it takes little of the queue."""
-        rows, budget = self._pipeline.plan.max_num_seqs // 2, self._pipeline.plan.max_num_batched_tokens
-        batch: list[_Scored] = []
-        work = ids = 0
-        for scored in self._requests(caller, salt):
-            if batch and (len(batch) >= rows or work >= budget or ids >= _IDS_AT_ONCE):
-                yield batch
-                batch, work, ids = [], 0, 0
-            batch.append(scored)
-            work += len(scored.unshared) + len(scored.request.tokens) - scored.request.params.prompt_logprobs_from
-            ids += len(scored.request.tokens)
-        yield batch
+                request = caller.request(
+                    context + tokens, self._params, salt, endings=endings, scored_from=len(context)
+                )
+                yield Scoring(request, range(0) if at else range(shared, len(context)))
 
     async def _submit(self, requests: list[Request], caller: Caller) -> Choices:
         """A full queue refuses a request at its start. One that has begun waits for room."""

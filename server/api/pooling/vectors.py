@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from trueodds.engine import InvalidRequest
@@ -56,7 +55,7 @@ async def pool(
             except InvalidRequest as refusal:
                 field = refusal.param if refusal.param in type(fields).own else param
                 raise InvalidRequest(f"{place}: {refusal}", field, refusal.code) from None
-            requests.append(replace(caller.request(token_ids, POOLED, salt), pooled_from=first, token_types=types))
+            requests.append(caller.request(token_ids, POOLED, salt, pooled_from=first, token_types=types))
             yield len(token_ids) * _TOKEN_BYTES + vector_bytes
 
     await paying(caller.hold, caller.size + work + len(named) * _INPUT_SIZE, read_all())
