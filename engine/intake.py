@@ -1,6 +1,5 @@
 """From requests to sequences. Every check is made here, since a fault inside a step would take the others with it."""
 
-import random
 from collections.abc import Sequence as Items
 from dataclasses import replace
 from functools import cache, cached_property
@@ -13,12 +12,12 @@ from trueodds.engine.heap import uncollected
 from trueodds.engine.models.protocol import Sizes
 from trueodds.engine.models.tuned.adapters import AdapterSlots
 from trueodds.engine.offload import give_way
-from trueodds.engine.request import Request
+from trueodds.engine.request import Request, spare_seeds
 from trueodds.engine.scheduling.pooled import PooledSequence
 from trueodds.engine.scheduling.sequence import Sequence
 from trueodds.sampling.banned import Bans
 from trueodds.sampling.conversions import token_ids
-from trueodds.sampling.errors import InvalidRequest, SteeringFault
+from trueodds.sampling.errors import InvalidRequest, SteeringFault, check_ids
 from trueodds.sampling.healing import Opening, Overlap
 from trueodds.sampling.noise import stream_key
 from trueodds.sampling.params import SamplingParams
@@ -40,7 +39,7 @@ class Intake:
         adapters: AdapterSlots[Any, Any] | None,
         seed: int | None,
     ) -> None:
-        self._seeds = random.SystemRandom() if seed is None else random.Random(str(seed))  # As an int, -1 would be 1.
+        self._spare_seed = spare_seeds(seed, "tokens")
         self._checkpoint, self._context, self._adapters = checkpoint, context, adapters
         self._vocab_size, self._one_step = model.vocab_size, model.cache_shape.one_step
 
@@ -66,7 +65,7 @@ class Intake:
             if id(params) not in shared:
                 shared[id(params)] = self._masks_and_stops(params)
             masks, stop_ids = shared[id(params)]
-            seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+            seed = self._spare_seed() if params.seed is None else params.seed
             for choice, (stem, overlap) in enumerate(openings):
                 give_way()
                 steering = Steering(masks, self._processors(params, seed, choice), overlap_of(masks, overlap))
@@ -104,11 +103,7 @@ class Intake:
                 "prompt",
                 "context_length_exceeded",
             )
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < self._vocab_size:
-                raise InvalidRequest(
-                    f"prompt has token id {token}; ids run from 0 to {self._vocab_size - 1}.", "prompt"
-                )
+        check_ids((min(prompt), max(prompt)), self._vocab_size, "prompt")
         if (ids := request.endings) is not None and not (len(ids) and 0 <= ids.min() <= ids.max() < self._vocab_size):
             raise InvalidRequest(f"endings must hold at least one id, from 0 to {self._vocab_size - 1}.", "prompt")
         if request.adapter is not None and not (self._adapters and self._adapters.holds(request.adapter)):

@@ -1,7 +1,9 @@
 """What the engine is asked to do."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,3 +74,9 @@ def requests_for(
     if not isinstance(cache_salt, str):
         raise InvalidRequest(f"cache_salt must be a string, not {type(cache_salt).__name__}.", "cache_salt")
     return [Request(prompt, own, cache_salt, adapter=adapter) for prompt, own in zip(prompts, each, strict=True)]
+
+
+def spare_seeds(seed: int | None, purpose: str) -> Callable[[], int]:
+    """Draws a seed for a request that has none. From `EngineConfig.seed`, each purpose gets a series of its own."""
+    source = random.SystemRandom() if seed is None else random.Random(f"{purpose}:{seed}")
+    return partial(source.getrandbits, 63)

@@ -1,5 +1,7 @@
 """Refusals that name their cause."""
 
+from collections.abc import Iterable
+
 
 class InvalidRequest(ValueError):
     """A request that cannot be served as asked. `param` is the field at fault."""
@@ -12,3 +14,10 @@ class InvalidRequest(ValueError):
 
 class SteeringFault(Exception):
     """A sequence's grammar, processor or logits failed. It ends that sequence alone."""
+
+
+def check_ids(token_ids: Iterable[int], vocab_size: int, param: str, advice: str = "") -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            message = f"{param} has token id {token_id}; ids run from 0 to {vocab_size - 1}. {advice}"
+            raise InvalidRequest(message.rstrip(), param)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueodds.sampling import conversions
-from trueodds.sampling.errors import InvalidRequest
+from trueodds.sampling.errors import InvalidRequest, check_ids
 from trueodds.sampling.token_texts import fold
 
 ALL_LOGPROBS = -1
@@ -137,9 +137,7 @@ class SamplingParams:
             "bad_words": [token for word in self.bad_words for token in word],
         }
         for name, ids in named.items():
-            for token in ids:
-                if not 0 <= token < vocab_size:
-                    raise InvalidRequest(f"{name} has token id {token}; ids run from 0 to {vocab_size - 1}.", name)
+            check_ids(ids, vocab_size, name)
 
 
 def _mode(name: str, value: Any) -> LogprobsMode:

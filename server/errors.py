@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from trueodds.engine import EngineStopped, InvalidRequest, Overloaded
 from trueodds.server.encoding import Json
@@ -77,8 +77,10 @@ def stream_error(error: Exception) -> ApiError:
     return as_api_error(error)
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8))
+def did_you_mean(name: str, known: Iterable[str], key: Callable[[str], str] = str) -> str:
+    """`key` gives the part of a name that is compared. Of equals, the first is offered."""
+    by_key = {key(each): each for each in reversed(list(known))}
+    return "".join(f" Did you mean {by_key[it]}?" for it in difflib.get_close_matches(key(name), by_key, 1, 0.78))
 
 
 def _printable(text: str) -> str:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from trueodds.engine.offload import offload
+from trueodds.server.api.shared.blame import renaming
 from trueodds.server.api.shared.demands import answer_of
 from trueodds.server.api.shared.envelope import Envelope
-from trueodds.server.api.shared.jobs import job_of, renaming
+from trueodds.server.api.shared.jobs import job_of
 from trueodds.server.api.shared.reply import Reply
 from trueodds.server.encoding import Json, lazily, sliced
 from trueodds.server.pipeline.caller import Caller

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pydantic_core import from_json, to_json
 
 from trueodds.engine.offload import offload
+from trueodds.server.api.shared.blame import renaming
 from trueodds.server.api.shared.ids import new_key
-from trueodds.server.api.shared.jobs import chat_job, count_tokens, renaming
+from trueodds.server.api.shared.jobs import chat_job, count_tokens
 from trueodds.server.api.shared.message import MessageReader
 from trueodds.server.api.shared.reply import Reply, Stream
 from trueodds.server.encoding import Json

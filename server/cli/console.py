@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+LAST_STEP_SECONDS = 2  # After a signal, a processor that never returns must not keep the process alive.
+
 
 def on_stop_signal(react: Callable[[int], object]) -> None:
     """`react` is given the signal's number."""

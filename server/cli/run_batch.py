@@ -13,7 +13,7 @@ import uvloop
 from trueodds.engine import EngineStopped, StartupError
 from trueodds.server.batch.index import Index
 from trueodds.server.batch.results import NotWritten, Results
-from trueodds.server.cli.console import on_stop_signal
+from trueodds.server.cli.console import LAST_STEP_SECONDS, on_stop_signal
 from trueodds.server.cli.progress import show_progress
 from trueodds.server.flags import BatchFlags
 from trueodds.server.lines import rereadable
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SOME_FAILED = 3
-_LAST_STEP_SECONDS = 2  # A processor that never returns must not keep the process alive.
 _GO_ON = "The results so far are kept: run the same command to go on."
 
 
@@ -95,5 +94,5 @@ async def _until_a_signal(pipeline: "Pipeline", answerer: "Answerer", *, bar: bo
                 await work
     finally:
         with suppress(TimeoutError):
-            await asyncio.wait_for(engine.aclose(), _LAST_STEP_SECONDS)
+            await asyncio.wait_for(engine.aclose(), LAST_STEP_SECONDS)
     return signals[0] if signals else None

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Awaitable
 
-from trueodds.server.cli.console import announce, on_stop_signal, warn_if_exposed
+from trueodds.server.cli.console import LAST_STEP_SECONDS, announce, on_stop_signal, warn_if_exposed
 from trueodds.server.flags import ServeFlags
 from trueodds.server.http.guards.stack import GuardedApp
 from trueodds.server.http.listener import Listener
@@ -15,8 +15,6 @@ from trueodds.server.http.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-# A processor that never returns must not keep the process alive.
-_LAST_STEP_SECONDS = 2
 # For so long after the engine's death, /health and new requests get a 503.
 _NOTICE_SECONDS = 2
 
@@ -54,7 +52,7 @@ def serve(flags: ServeFlags) -> int:
             await asyncio.sleep(_NOTICE_SECONDS)
 
         # Closing the engine gives each request that is still open an error to send.
-        await _first_of(engine_thread.aclose(), asyncio.sleep(_LAST_STEP_SECONDS))
+        await _first_of(engine_thread.aclose(), asyncio.sleep(LAST_STEP_SECONDS))
         server.should_exit = True
         await serving
         return int(died)

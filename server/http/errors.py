@@ -1,14 +1,12 @@
 """Failures as HTTP responses."""
 
-import difflib
-
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from trueodds.server.errors import REFUSALS, ApiError, as_api_error, is_anthropic_route
+from trueodds.server.errors import REFUSALS, ApiError, as_api_error, did_you_mean, is_anthropic_route
 from trueodds.server.wire.parsing import refusal_of
 
 # Those of llama.cpp, Ollama, TGI and SGLang whose names are unlike ours.
@@ -25,14 +23,15 @@ _OTHERS_ROUTES = {
 
 
 def speaks_anthropic(scope: Scope) -> bool:
-    return is_anthropic_route(_route_of(scope))
+    return is_anthropic_route(route_of(scope))
 
 
 def error_body(error: ApiError, scope: Scope) -> bytes:
-    return to_json(error.body_at(_route_of(scope), scope.get("state", {}).get("request_id")))
+    return to_json(error.body_at(route_of(scope), scope.get("state", {}).get("request_id")))
 
 
-def _route_of(scope: Scope) -> str:
+def route_of(scope: Scope) -> str:
+    """The path that the router matches. A request's URL would not do: it is built from the Host header."""
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
@@ -53,14 +52,13 @@ def error_response(error: Exception, scope: Scope) -> Response:
 
 def _nearest_route(scope: Scope) -> str:
     """Clients add /v1 to a base URL that has it, or leave it out of one that lacks it, so it does not count."""
-    sent = _route_of(scope)[:200].lower().rstrip("/")
+    sent = route_of(scope)[:200].lower().rstrip("/")
     if sent in _OTHERS_ROUTES:
         return f" Here, use {_OTHERS_ROUTES[sent]}."
-    if not (wanted := _bare(sent)):
+    if not _bare(sent):
         return " An OpenAI client adds a route such as /chat/completions to the base URL, which ends in /v1."
     paths = [route.path for route in scope["app"].routes if getattr(route, "include_in_schema", False)]
-    by_bare = {_bare(path): path for path in reversed(paths) if "{" not in path}
-    return "".join(f" Did you mean {by_bare[near]}?" for near in difflib.get_close_matches(wanted, by_bare, 1, 0.7))
+    return did_you_mean(sent, (path for path in paths if "{" not in path), _bare)
 
 
 def _bare(path: str) -> str:

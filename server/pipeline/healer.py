@@ -5,7 +5,6 @@ of the prompt is after it. So each opening is weighed first, by the odds of its 
 """
 
 import math
-import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
@@ -62,6 +61,7 @@ class Healer:
 
     submit: Callable[[list[Request]], Awaitable[Choices]]
     at_once: int  # Sequences.
+    spare_seed: Callable[[], int]
 
     async def heal(self, requests: list[Request], ends: list[OpenEnd]) -> tuple[list[Request], list[Healing]]:
         """The requests with an opening for each choice, and how each choice began. They all have the same params."""
@@ -70,7 +70,7 @@ class Healer:
         weighing = await offload(size_of(requests[:1]), _weighing, params)
         for batch in in_batches(_rivals(requests, ends, weighing), self.at_once):
             events += await (await self.submit([it.request for it in batch])).first_events()
-        return await offload(size * params.n, _draw_all, requests, ends, iter(events))
+        return await offload(size * params.n, _draw_all, requests, ends, iter(events), self.spare_seed)
 
 
 def _rivals(requests: list[Request], ends: list[OpenEnd], params: SamplingParams) -> Iterator[Scoring]:
@@ -107,7 +107,7 @@ def _weight(event: TokenEvent | None, params: SamplingParams) -> float:
 
 
 def _draw_all(
-    requests: list[Request], ends: list[OpenEnd], events: Iterator[TokenEvent | None]
+    requests: list[Request], ends: list[OpenEnd], events: Iterator[TokenEvent | None], spare_seed: Callable[[], int]
 ) -> tuple[list[Request], list[Healing]]:
     params, healed, healings = requests[0].params, [], []
     for request, (kept, openings, _) in zip(requests, ends, strict=True):
@@ -118,18 +118,18 @@ def _draw_all(
             weights = [0.0]
         cached = min((event.cached_tokens for event in own if event), default=len(request.tokens))
         versions = tuple(sorted({event.weight_version for event in own if event}))
-        drawn = [Healing(len(kept), openings[at], logprob, cached, versions) for at, logprob in draw(weights, params)]
+        draws = draw(weights, params, spare_seed() if params.seed is None else params.seed)
+        drawn = [Healing(len(kept), openings[at], logprob, cached, versions) for at, logprob in draws]
         healed.append(replace(request, tokens=kept, openings=[healing.opening for healing in drawn]))
         healings += drawn
     return healed, healings
 
 
-def draw(weights: Sequence[float], params: SamplingParams) -> Iterator[tuple[int, float]]:
+def draw(weights: Sequence[float], params: SamplingParams, seed: int) -> Iterator[tuple[int, float]]:
     """For each choice, one of the `weights` as if they were tokens' logits, with what it adds to a logprob."""
     scaled = log_softmax([weight / (1 if params.greedy else params.temperature) for weight in weights])
     processed = scaled if params.greedy else log_softmax(_filtered(scaled, params))
     reported = {LogprobsMode.PROCESSED_LOGPROBS: processed, LogprobsMode.SCALED_LOGPROBS: scaled}
-    seed = secrets.randbits(63) if params.seed is None else params.seed
     for choice in range(params.n):
         noise = 0 if params.greedy else gumbel(stream_key(seed, choice), _NOISE_POSITION, len(weights))
         at = int(np.argmax(np.add(processed, noise)))

@@ -14,7 +14,7 @@ from trueodds.engine.generation import Observer
 from trueodds.engine.host import free_memory
 from trueodds.engine.offload import give_way, offload
 from trueodds.engine.process.parent import EngineProcess
-from trueodds.engine.request import Request, version_under
+from trueodds.engine.request import Request, spare_seeds, version_under
 from trueodds.sampling.banned import BYTES_PER_CHARACTER
 from trueodds.server.config import ServerConfig, as_flags
 from trueodds.server.pipeline.budget import DEFAULT_CAPACITY, Budget, Hold
@@ -90,6 +90,7 @@ class Pipeline:
         self.responses = ResponseStore(limits.max_stored_response_bytes)
         self.catalog = Catalog(self.engine, config)
         self._fingerprint = _fingerprint(engine, config, registry)
+        self._spare_seed = spare_seeds(engine.config.seed, "openings")
         self._renderer = Renderer(self.prompts)
         self.conventions = self._renderer.conventions
         self._shaper = Shaper(self.conventions, self.prompts, self.vocabulary, eos_ids, limits)
@@ -199,7 +200,7 @@ class Pipeline:
         # The engine has a copy of the prompt for each opening that is drawn.
         caller.hold.take(sum(len(own) * each + min(len(own), n) * len(kept) * 8 for kept, own, _ in ends))
         submit = partial(self.submit, rules=TextRules(), hold=caller.hold)
-        return await Healer(submit, max(1, self.plan.max_num_seqs // 2)).heal(requests, ends)
+        return await Healer(submit, max(1, self.plan.max_num_seqs // 2), self._spare_seed).heal(requests, ends)
 
     async def _echoed(self, job: Job, ids: list[list[int]], caller: Caller) -> list[Tokenized]:
         def echo(prompt: Prompt, own: list[int]) -> Tokenized:

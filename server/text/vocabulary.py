@@ -5,9 +5,9 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
-from trueodds.engine import InvalidRequest
 from trueodds.engine.checkpoint.token_bytes import read_token_bytes
 from trueodds.engine.offload import give_way
+from trueodds.sampling.errors import check_ids
 from trueodds.server.text.decoder import Decoder
 
 
@@ -38,10 +38,7 @@ class Vocabulary:
         return [max(0, decoder.add(self.bytes_of[token_id])[0] - dropped) for token_id in token_ids]
 
     def check_ids(self, token_ids: list[int], param: str, advice: str = "") -> None:
-        for token_id in token_ids:
-            if not 0 <= token_id < len(self.bytes_of):
-                message = f"{param} has token id {token_id}; ids run from 0 to {len(self.bytes_of) - 1}. {advice}"
-                raise InvalidRequest(message.rstrip(), param)
+        check_ids(token_ids, len(self.bytes_of), param, advice)
 
     def text_bytes(self, token_ids: list[int], param: str) -> int:
         """The length of their text in UTF-8. It checks the ids."""

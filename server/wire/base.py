@@ -1,5 +1,6 @@
 """What all request bodies have in common."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import (
@@ -45,6 +46,12 @@ def one_of(forms: str) -> WrapValidator:
             raise ValueError(f"Input should be {forms}") from None
 
     return WrapValidator(validate)
+
+
+def listed(prompt: str | Sequence[object] | None) -> list[str | list[int]]:
+    """One prompt, a text or ids, as a list of one. A list of several is returned as it is."""
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return cast(list[str | list[int]], prompt if several else [prompt])
 
 
 class WireModel(BaseModel, Names):

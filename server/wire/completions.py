@@ -1,12 +1,12 @@
 """The body of /v1/completions."""
 
-from typing import Annotated, ClassVar, Self, cast
+from typing import Annotated, ClassVar, Self
 
 from pydantic import ConfigDict, model_validator
 from pydantic.config import JsonDict
 
 from trueodds.engine import InvalidRequest
-from trueodds.server.wire.base import Items, TokenIds, one_of
+from trueodds.server.wire.base import Items, TokenIds, listed, one_of
 from trueodds.server.wire.sampling import ChoiceFields
 from trueodds.server.wire.structured import AnswerFields
 
@@ -41,5 +41,4 @@ class CompletionRequest(ChoiceFields, AnswerFields):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return cast(list[str | list[int]], self.prompt if several else [self.prompt])
+        return listed(self.prompt)

@@ -1,6 +1,5 @@
 """Decides what becomes of each field of a body: it is honoured, refused, or ignored and named."""
 
-import difflib
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any, ClassVar
 
 from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
+from trueodds.server.errors import did_you_mean
 from trueodds.server.wire.foreign import Default, Translation, Unhonoured
 
 logger = logging.getLogger(__name__)
@@ -67,8 +67,7 @@ class Reading:
         for name, known in self.ignored.items():
             if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS and _FIELD_NAME.fullmatch(name):
                 _logged_fields.add(name)
-                hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1, 0.75))
-                logger.warning("Ignoring the unknown request field %r.%s", name, hint)
+                logger.warning("Ignoring the unknown request field %r.%s", name, did_you_mean(name, known))
 
     def _unwrap(self, body: Json, names: type[Names]) -> None:
         while wrapper := next((name for name in names.wrappers if name in body), None):

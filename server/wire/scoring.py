@@ -1,14 +1,14 @@
 """The bodies of /v1/logprobs, /tokenize and /detokenize."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, Self, cast
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from trueodds.engine import InvalidRequest
 from trueodds.sampling.params import GREEDY_BELOW
 from trueodds.server.encoding import Json
-from trueodds.server.wire.base import Items, TokenIds, WireModel, one_of
+from trueodds.server.wire.base import Items, TokenIds, WireModel, listed, one_of
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 from trueodds.server.wire.messages import ConversationFields, Message
 from trueodds.server.wire.sampling import Alternatives, Priority
@@ -121,12 +121,6 @@ class LogprobsRequest(PromptOrMessages):
         if isinstance(free := self.calibration, ContentFree):
             for prompt in listed(free.prompt):
                 yield "calibration", self.model_copy(update={"prompt": prompt, "messages": free.messages})
-
-
-def listed(prompt: Prompts | None) -> list[TextOrIds]:
-    """The same list, if it is one of several."""
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return cast(list[TextOrIds], prompt if several else [prompt])
 
 
 class TokenizeRequest(PromptOrMessages):

@@ -7,8 +7,8 @@ from trueodds.server.api.pooling.vectors import Named, check_count, framing_of
 from trueodds.server.api.shared.jobs import conversation_of
 from trueodds.server.pipeline.inputs import Input, Inputs
 from trueodds.server.pipeline.pipeline import Pipeline
+from trueodds.server.wire.base import listed
 from trueodds.server.wire.pooling import InputOrMessages
-from trueodds.server.wire.scoring import listed
 
 _OTHER_IDS = (
     "Are they another tokenizer's? LangChain's OpenAIEmbeddings sends OpenAI's, "

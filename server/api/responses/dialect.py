@@ -8,8 +8,9 @@ from itertools import count
 from trueodds.engine.offload import offload
 from trueodds.server.api.responses.history import conversation, named_responses, record
 from trueodds.server.api.responses.output import Output
+from trueodds.server.api.shared.blame import renaming
 from trueodds.server.api.shared.ids import new_key
-from trueodds.server.api.shared.jobs import chat_job, count_tokens, renaming
+from trueodds.server.api.shared.jobs import chat_job, count_tokens
 from trueodds.server.api.shared.odds import LogprobsView
 from trueodds.server.api.shared.reply import Reply, Stream, usage_json
 from trueodds.server.encoding import Json

@@ -1,8 +1,7 @@
 """The request fields that dialects share, as a job and its prompts."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trueodds.engine import InvalidRequest
@@ -71,18 +70,6 @@ def chat_job(body: ChatRequest, pipeline: Pipeline) -> Job:
 def count_tokens(body: ChatRequest, pipeline: Pipeline) -> int:
     """Of its prompt, which need not fit the context."""
     return len(pipeline.token_ids(chat_job(body, pipeline).prompts[0], must_fit=False))
-
-
-@contextmanager
-def renaming(renamed: Mapping[str, str]) -> Iterator[None]:
-    """Puts a refusal of a chat request in the words of the dialect that it stands for."""
-    try:
-        yield
-    except InvalidRequest as refusal:
-        message = str(refusal)
-        for name in renamed.keys() & {"max_tokens", "response_format"}:  # The other names are also plain words.
-            message = message.replace(name, renamed[name])
-        raise InvalidRequest(message, renamed.get(refusal.param or "", refusal.param), refusal.code) from refusal
 
 
 def prompt_of(body: PromptOrMessages, pipeline: Pipeline) -> Prompt:

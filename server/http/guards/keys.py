@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trueodds.server.errors import ApiError
-from trueodds.server.http.errors import error_response
+from trueodds.server.http.errors import error_response, route_of
 
 # They change what everyone is served.
 ADMIN_PATHS = (
@@ -29,8 +29,7 @@ class KeyGuard:
         self._public_paths = frozenset(public_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The path that the router matches. A request's URL would not do: it is built from the Host header.
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_of(scope)
         # The router's patterns also match a path with a newline after it.
         for_admins = bool(self._admin_digests) and path.rstrip("\n") in ADMIN_PATHS
         if for_admins or (self._needs_key and path not in self._public_paths):

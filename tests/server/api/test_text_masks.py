@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,6 +61,18 @@ def test_a_healed_prompt_and_its_reply_spell_the_prompt_and_the_new_text(pipelin
         assert own["text"] or own["finish_reason"] == "stop"
         moved += own["prompt_token_ids"] != sent
     assert moved > 40
+
+
+def test_the_server_s_seed_repeats_the_openings_too(pipeline):
+    rng, config = random.Random(0), replace(pipeline.engine.engine.config, seed=1)
+    asked = {"prompt": [random_text(rng, 12) for _ in range(20)], "n": 8, "token_healing": True, "max_tokens": 1}
+
+    def run():
+        with TestClient(create_app(Pipeline(Engine(config), pipeline.config, pipeline.registry))) as client:
+            return [tuple(own["prompt_token_ids"]) for own in post(client, **asked, return_token_ids=True)["choices"]]
+
+    assert run() == (first := run())
+    assert len(set(first)) > 20
 
 
 def test_every_longer_text_s_own_tokens_take_one_of_the_openings(pipeline, tiny):
@@ -130,7 +143,7 @@ def test_the_first_token_is_drawn_and_reported_with_its_path_s_share(pipeline, t
     ],
 )
 def test_an_opening_is_drawn_as_a_token_is(fields, shares):
-    drawn = list(draw([*np.log([2, 5, 3]), -math.inf], SamplingParams(n=1000, seed=1, **fields)))
+    drawn = list(draw([*np.log([2, 5, 3]), -math.inf], SamplingParams(n=1000, **fields), 1))
     assert {at: math.exp(logprob) for at, logprob in drawn} == pytest.approx(
         {at: it for at, it in enumerate(shares) if it}
     )

@@ -259,6 +259,6 @@ def test_the_log_suggests_the_nearest_field(tiny, caplog):
     with caplog.at_level(logging.WARNING):
         post(tiny, COMPLETIONS, **BODIES[COMPLETIONS], presense_penalty=1, quite_unlike=1)
     assert caplog.messages == [
-        "Ignoring the unknown request field 'presense_penalty'. Did you mean 'presence_penalty'?",
+        "Ignoring the unknown request field 'presense_penalty'. Did you mean presence_penalty?",
         "Ignoring the unknown request field 'quite_unlike'.",
     ]
