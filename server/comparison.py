@@ -30,7 +30,7 @@ class Comparison:
 
 def cut_into_windows(a: Engine, b: Engine, text: str, context: int, max_tokens: int | None) -> Windows:
     """With A's tokenizer. Raises StartupError unless those tokens are the same text to B."""
-    reader, other = (Prompts(engine.checkpoint.tokenizer, context) for engine in (a, b))
+    reader, other = (Prompts(engine.checkpoint.require_tokenizer(), context) for engine in (a, b))
     opening, tokens = reader.text("", must_fit=False), reader.text(text, add_special_tokens=False, must_fit=False)
     alike = tokens == other.text(text, add_special_tokens=False, must_fit=False)
     spelled = {

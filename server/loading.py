@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 
 from trueodds.engine import StartupError
 from trueodds.engine.host import resident_memory
-from trueodds.server.config import as_flags
+from trueodds.server.config import ServerConfig, as_flags
 from trueodds.server.deferred_imports import defer_transformers
 from trueodds.server.flags import PipelineFlags
 from trueodds.server.logs import configure_logging
 
 if TYPE_CHECKING:
     from trueodds.engine import Engine
+    from trueodds.engine.checkpoint.checkpoint import Checkpoint
     from trueodds.engine.generation import Observer
     from trueodds.engine.process.parent import EngineProcess
     from trueodds.server.pipeline.pipeline import Pipeline
@@ -53,6 +54,9 @@ def settle(pipeline: "Pipeline") -> None:
     engine = pipeline.engine.engine
     plan = [(title, as_flags(line)) for title, line in engine.plan.summary]
     plan += _memory_lines(pipeline)
+    if pipeline.config.generation_config == "auto":
+        listed = ", ".join(f"{name}={value}" for name, value in pipeline.defaults.items())
+        plan.append(("Sampling", f"defaults from generation_config.json: {listed or 'none'}"))
     if folder := pipeline.config.weights_dir:
         taken = f"{'weights and adapters' if engine.config.enable_lora else 'weights'} from {folder}"
         plan.append(("Updates", taken if engine.takes_weights else "none on this model path"))
@@ -106,9 +110,26 @@ def load_engine_apart(flags: PipelineFlags) -> "Engine":
 def _load_engine(flags: PipelineFlags, registry: "ProcessorRegistry") -> "Engine":
     from trueodds.engine import Engine
 
-    engine = Engine(flags.engine_config(), progress=logger.info)
-    registry.check_defaults(engine.checkpoint.tokenizer)
-    return engine
+    return Engine(flags.engine_config(), progress=logger.info, vet=partial(_vet, flags.server_config(), registry))
+
+
+def _vet(config: ServerConfig, registry: "ProcessorRegistry", checkpoint: "Checkpoint") -> None:
+    """What the pipeline would refuse only after the weights had loaded."""
+    from trueodds.engine.checkpoint.hub import find_adapter
+    from trueodds.engine.checkpoint.lora import LORA_FILES
+    from trueodds.server.pipeline.defaults import model_defaults
+    from trueodds.server.text.prompts import Prompts
+
+    registry.check_defaults(tokenizer := checkpoint.require_tokenizer())
+    if config.chat_template is not None:
+        Prompts(tokenizer, checkpoint.max_positions, config.chat_template)
+    if config.generation_config == "auto":
+        model_defaults(checkpoint.generation_config)
+    for name, path in config.lora_modules:
+        try:
+            find_adapter(path, LORA_FILES)
+        except StartupError as error:
+            raise StartupError(f"--lora-modules {name}: {error}") from error
 
 
 def _import_all(flags: PipelineFlags) -> "ProcessorRegistry":

@@ -53,7 +53,7 @@ class Cutter:
 
     def __init__(self, engine: Engine, context: int, stride: int | None, bos: Literal["auto", "on", "off"]) -> None:
         """Raises StartupError."""
-        self._prompts = prompts = Prompts(engine.checkpoint.tokenizer, context)
+        self._prompts = prompts = Prompts(engine.checkpoint.require_tokenizer(), context)
         self._vocabulary = Vocabulary(prompts.backend, engine.vocab_size)
         self._opening = [] if bos == "off" else prompts.text("", must_fit=False)
         if bos == "on" and not self._opening:

@@ -25,7 +25,7 @@ def _compare(flags: CompareFlags, text: str) -> None:
     from trueodds.server.comparison import compare_on, cut_into_windows
 
     def load(title: str, config: EngineConfig) -> Engine:
-        log_formats(title, engine := Engine(config))
+        log_formats(title, engine := Engine(config, vet=lambda checkpoint: checkpoint.require_tokenizer()))
         return engine
 
     both = EngineConfig(

@@ -67,7 +67,7 @@ def _measure(flags: PerplexityFlags, documents: Callable[[], Iterable[tuple[int,
     from trueodds.engine import Engine  # Late, so that a mistake in the flags is reported at once.
     from trueodds.server.perplexity import Cutter, Likelihood, likelihoods
 
-    engine = Engine(flags.engine_config(), progress=logger.info)
+    engine = Engine(flags.engine_config(), progress=logger.info, vet=lambda checkpoint: checkpoint.require_tokenizer())
     log_formats("The model", engine)
     cutter = Cutter(engine, flags.window or min(DEFAULT_WINDOW, engine.plan.max_model_len), flags.stride, flags.bos)
     # Each text is tokenized here, and again when its turn comes: a file's tokens need not fit in memory together.

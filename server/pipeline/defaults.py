@@ -1,13 +1,10 @@
 """Sampling defaults from the model's generation_config.json."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from trueodds.engine import SamplingParams, StartupError
 from trueodds.server.encoding import Json
-
-logger = logging.getLogger(__name__)
 
 # transformers' names, and ours.
 _FIELDS = {
@@ -30,6 +27,4 @@ def model_defaults(generation_config: Mapping[str, Any]) -> Json:
         raise StartupError(
             f"--generation-config auto cannot use the model's generation_config.json: {error}"
         ) from error
-    listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-    logger.info("Sampling defaults from generation_config.json: %s", listed or "none, so OpenAI's apply")
     return defaults

@@ -82,7 +82,7 @@ class Pipeline:
         queues = {"max_waiting": limits.max_waiting_sequences, "max_unread_tokens": limits.max_unread_tokens}
         self.engine = AsyncEngine(engine, **queues, observer=observer, step_timeout=config.step_timeout)
         template = config.chat_template, config.trust_special_tokens, config.template_date
-        self.prompts = Prompts(checkpoint.tokenizer, engine.plan.max_model_len, *template)
+        self.prompts = Prompts(checkpoint.require_tokenizer(), engine.plan.max_model_len, *template)
         self.task, pooling = checkpoint.task, checkpoint.pooling
         self.framing = Framing(self.prompts, pooling, config.chat_template is not None) if pooling else None
         self.vocabulary = Vocabulary(self.prompts.backend, engine.vocab_size)

@@ -55,14 +55,12 @@ Prompt = Text | Conversation | list[int]
 class Prompts:
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase | None,
+        tokenizer: PreTrainedTokenizerBase,
         max_model_len: int,
         chat_template: str | None = None,
         trust_special_tokens: bool = False,
         template_date: datetime | None = None,
     ) -> None:
-        if tokenizer is None or not hasattr(tokenizer, "backend_tokenizer"):
-            raise StartupError("This model cannot be served: it needs a tokenizer.json.")
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self._template_override = chat_template

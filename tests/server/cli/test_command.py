@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -67,11 +68,28 @@ def test_a_wrong_model_gets_one_line(refusal, name):
         (["--kv-cache-memory", "900TiB"], "is free"),
         (["--logits-processor", "mine=absent.py:Mine"], "Cannot load logits processor 'mine'"),
         (["--default-logits-processor", "absent"], "Unknown logits processor"),
-        (["--chat-template", "{% if %}"], "not valid Jinja"),
     ],
 )
 def test_a_start_that_cannot_work_gets_one_line(refusal, long_model, flags, cause):
     assert cause in refusal(long_model, *flags)
+
+
+@pytest.mark.parametrize(
+    ("broken", "flags", "cause"),
+    [
+        ({"tokenizer.json": None}, [], "With --tokenizer"),
+        ({"tokenizer.json": '{"version"'}, [], "With --tokenizer"),
+        ({}, ["--chat-template", "{% if %}"], "not valid Jinja"),
+        ({"generation_config.json": '{"top_p": 7}'}, ["--generation-config", "auto"], "top_p"),
+        ({}, ["--lora-modules", "a=./absent"], "--lora-modules a"),
+    ],
+)
+def test_a_mistake_is_found_before_the_weights_are_opened(refusal, long_model, tmp_path, broken, flags, cause):
+    folder = shutil.copytree(long_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", *broken))
+    for name, text in broken.items():
+        if text is not None:
+            (folder / name).write_text(text)
+    assert cause in refusal(folder, *flags)
 
 
 def test_weights_that_do_not_fit_get_one_line(refusal, long_model, monkeypatch):
