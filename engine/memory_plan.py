@@ -15,6 +15,7 @@ from trueodds.engine.errors import StartupError
 from trueodds.engine.host import free_memory
 from trueodds.engine.models.loader import Footprint
 from trueodds.engine.models.protocol import Capacity, Model, Sizes
+from trueodds.engine.scheduling.prefix_cache import RESERVED_BLOCKS
 from trueodds.engine.scheduling.scores import MAX_CACHED_ALTERNATIVES
 from trueodds.ops.paging import BLOCK_SIZE
 from trueodds.ops.protocol import Kernels
@@ -198,7 +199,7 @@ def _divide_memory(
 def _cache_lines(needs: CacheNeeds, capacity: Capacity, kv_dtype: torch.dtype) -> Iterator[tuple[str, str]]:
     blocks, pages, states = capacity
     size = size_text(blocks * needs.block_bytes)
-    yield "KV cache", f"{blocks * BLOCK_SIZE:,} tokens in {size}, {dtype_name(kv_dtype)}"
+    yield "KV cache", f"{(blocks - RESERVED_BLOCKS) * BLOCK_SIZE:,} tokens in {size}, {dtype_name(kv_dtype)}"
     if pages:
         size = size_text(pages * needs.slot_bytes)
         yield (

@@ -471,7 +471,7 @@ class ChatFlags:
     system_prompt: Annotated[str | None, _plain("Opens the conversation.", metavar="TEXT")] = None
     quick: Annotated[
         str | None,
-        _plain("Send one message and exit, as piped input does.", "-q", "--quick", metavar="TEXT"),
+        _plain("Send this, in place of typed or piped input.", "-q", "--quick", metavar="TEXT"),
     ] = None
 
     temperature: Annotated[float | None, _sampling("From 0 to 2. Default: the server's.", metavar="T")] = None

@@ -59,7 +59,7 @@ def _renamed(ours: str) -> Reader:
 
 def _number(text: str) -> str:
     """4k is 4,000 and 4K is 4,096. Anything else is left to the flag's own check."""
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?(?=[kmgt])|\d+)([kmgtKMGT])", text)):
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?(?=[kmgt])|\d{1,9})([kmgtKMGT])", text)):
         return text
     power = "kmgt".index(found[2].lower()) + 1
     return str(round(float(found[1]) * (1000 if found[2].islower() else 1024) ** power))
@@ -107,6 +107,8 @@ def _each(entry: Meaning | Reader, flags: str) -> dict[str, Meaning | Reader]:
     return {f"--{flag}": entry for flag in flags.split()}
 
 
+_LEVELS = ("debug", "info", "warning", "error")
+_NO_TASK = _refused("use --task generate, embed or classify")
 _ALWAYS = _idle("that is always on")
 _FROM_TEMPLATE = _idle("tool calls and thoughts are always parsed, in the format of the model's chat template")
 _REQUEST_LOG = _idle("each request is logged in one line, without its text; --log-level warning leaves that out")
@@ -125,7 +127,10 @@ FLAGS: Mapping[str, Meaning | Reader] = {
     "--max-num-batched-tokens": _tokens("--max-num-batched-tokens"),
     "--kv-cache-memory-bytes": lambda values: _as("--kv-cache-memory", _number(values[0])),
     "--device-memory-utilization": _renamed("--gpu-memory-utilization"),
-    "--max-num-queued-reqs": _renamed("--max-waiting-sequences"),
+    "--max-num-queued-reqs": lambda values: Meaning(("--max-waiting-sequences", *values), "running ones do not count"),
+    "--log-level": _by_value(
+        None, {it.upper(): _as("--log-level", it) for it in _LEVELS} | {"CRITICAL": _as("--log-level", "error")}
+    ),
     "--shutdown-timeout": _renamed("--drain-timeout"),
     "--disable-frontend-multiprocessing": _as("--engine-process", "off"),
     "--seed": lambda values: Meaning(("--seed", *values), "a request without a seed gets one made from this"),
@@ -136,8 +141,10 @@ FLAGS: Mapping[str, Meaning | Reader] = {
         {"auto|openai": None, "vllm": _as("--generation-config", "openai")},
     ),
     "--task": _by_value(None, {"embedding": _as("--task", "embed"), "score|reward": _as("--task", "classify")}),
-    "--runner": _by_value(_TASK, {"generate": _as("--task", "generate")}),
-    "--convert": _by_value(_TASK, {"embed": _as("--task", "embed"), "classify|reward": _as("--task", "classify")}),
+    "--runner": _by_value(_NO_TASK, {"auto|pooling": _TASK, "generate": _as("--task", "generate")}),
+    "--convert": _by_value(
+        _NO_TASK, {"auto|none": _TASK, "embed": _as("--task", "embed"), "classify|reward": _as("--task", "classify")}
+    ),
     "--quantization": _by_value(
         _refused("a quantized checkpoint needs no flag, and only int8 and int4 can be made while loading"),
         {"int8|int4": None, "(awq|gptq)(_marlin)?|compressed-tensors|gguf|mxfp4": _FROM_CHECKPOINT},
@@ -163,13 +170,14 @@ FLAGS: Mapping[str, Meaning | Reader] = {
     **_each(_by_value(_TUNING), "max-cudagraph-capture-size cudagraph-capture-sizes max-seq-len-to-capture"),
     **_each(_by_value(_TUNING), "attention-backend attention-config moe-backend guided-decoding-backend"),
     **_each(_by_value(_TUNING), "num-scheduler-steps long-prefill-token-threshold mamba-cache-mode api-server-count"),
+    **_each(_by_value(_TUNING), "safetensors-load-strategy model-loader-extra-config mamba-ssm-cache-dtype"),
     **_each(_TEXT_ONLY, "language-model-only skip-mm-profiling disable-chunked-mm-input"),
     **_each(_by_value(_TEXT_ONLY), "limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb media-io-kwargs"),
     **_each(_by_value(_TEXT_ONLY), "mm-processor-cache-type mm-encoder-tp-mode allowed-local-media-path"),
     # What is not here.
     "--no-enable-prefix-caching": _refused("the cache is always on; a request with a new cache_salt finds it empty"),
     "--kv-cache-dtype": _by_value(
-        _refused("KV has 16 bits on a GPU; on the CPU, --kv-cache-dtype float16 halves it"),
+        _refused("on a GPU, KV has the weights' type; on the CPU it is float32, or float16 if you ask"),
         {"auto|float16|float32": None},
     ),
     "--speculative-config": _by_value(_refused("there are no draft models; the CPU drafts by n-gram lookup, unasked")),
@@ -189,6 +197,16 @@ FLAGS: Mapping[str, Meaning | Reader] = {
         _by_value(_refused("pooling is read from sentence-transformers' files; a request may set normalize")),
         "pooler-config override-pooler-config",
     ),
+    "--structured-outputs-config": _by_value(_refused("grammars have one back end here, and no settings")),
+    "--reasoning-config": _by_value(_refused("a thought's markers are read from the chat template")),
+    "--kv-transfer-config": _by_value(_refused("KV never leaves its replica; see trueodds cluster")),
+    "--enable-sleep-mode": _refused("memory is never given back; --weights-dir adds /pause and /update_weights"),
+    "--enable-log-outputs": _refused("no text of a request or a reply is ever logged"),
+    "--otlp-traces-endpoint": _by_value(_refused("there are no traces; see /metrics and the header x-request-id")),
+    "--uds": _by_value(_refused("use --host 127.0.0.1 and --port")),
+    "--disable-fastapi-docs": _refused("/docs holds no data; a proxy can hide it"),
+    "--allow-credentials": _refused("there are no cookies; --allowed-origins lets a page send its key"),
+    **_each(_by_value(_refused("--allowed-origins is enough")), "allowed-methods allowed-headers"),
     "--tokenizer-revision": _by_value(_refused("use --revision, or give --tokenizer a folder")),
     "--download-dir": _by_value(_refused("set the variable HF_HUB_CACHE")),
     "--hf-token": _by_value(_refused("set the variable HF_TOKEN")),
@@ -198,3 +216,8 @@ FLAGS: Mapping[str, Meaning | Reader] = {
         "weight-transfer-config worker-extension-cls",
     ),
 }
+
+
+def meaning_of(flag: str, values: list[str]) -> Meaning | None:
+    entry = FLAGS.get(flag)
+    return entry(values) if callable(entry) else entry

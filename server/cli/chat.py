@@ -1,6 +1,7 @@
 """`trueodds chat`: a conversation with a running server, each token shaded by its odds."""
 
 import codecs
+import io
 import math
 import os
 import re
@@ -24,16 +25,21 @@ _COMMANDS = "/odds lists the last reply's tokens, /clear starts anew, Ctrl-C sto
 
 def chat(flags: ChatFlags) -> None:
     """Raises StartupError if the server cannot be used at all, or if a message that was not typed is refused."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         conversation = _Conversation(flags)
-        if flags.quick is not None:
-            conversation.say(flags.quick)
-        elif sys.stdin.isatty():
+        if flags.quick is None and sys.stdin.isatty():
             _talk(conversation)
+        elif message := sys.stdin.read().strip() if flags.quick is None else flags.quick:
+            conversation.say(message)
         else:
-            conversation.say(sys.stdin.read().strip())
+            raise StartupError("The message is empty. Give one with -q, pipe one in, or run this in a terminal.")
     except RemoteError as error:
         raise StartupError(_harmless(str(error))) from None
+    except (LookupError, TypeError) as error:
+        raise StartupError(f"The server at {flags.url} does not answer as trueodds does.") from error
 
 
 class _Conversation:
@@ -90,7 +96,7 @@ class _Painter:
 def _talk(conversation: _Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (It gives `input` a history, so a refused message is one key away.)
-    legend = " ".join(_shaded(f"<{bound:.0%}", bound / 2) for bound, _ in reversed(_SHADES))
+    legend = " ".join(_shaded(f"<{bound:.0%}", bound - 0.01) for bound, _ in reversed(_SHADES))
     _show(f"{_harmless(conversation.model)}. The odds of each token: sure {legend}\n")
     _aside(_COMMANDS)
     for line in _lines():

@@ -1,6 +1,7 @@
 """A client of a running server."""
 
 import json
+import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
@@ -17,7 +18,7 @@ class RemoteError(Exception):
 
 class Remote:
     def __init__(self, url: str, key: str | None) -> None:
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._url = re.sub(r"(/v1(/.*)?|/)$", "", url if "://" in url else f"http://{url}")
         self._key = key
 
     def get(self, path: str) -> Any:
@@ -41,7 +42,7 @@ class Remote:
             data = None if body is None else json.dumps(body).encode()
             request = Request(self._url + path, data, {"Content-Type": "application/json"})
             if self._key:
-                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}".encode().decode("latin-1"))
             with urlopen(request) as response:
                 yield response
         except HTTPError as refusal:

@@ -43,7 +43,7 @@ def error_response(error: Exception, scope: Scope) -> Response:
         case HTTPException(status_code=404):
             error = ApiError(404, f"There is no such route.{_nearest_route(scope)} /docs lists them all.")
         case HTTPException(status_code=405, headers={"Allow": allowed}):
-            error = ApiError(405, f"This route takes {allowed}, not {scope['method']}.", headers=error.headers)
+            error = ApiError(405, f"This route takes no {scope['method']}. Try {allowed}.", headers=error.headers)
         case HTTPException():
             error = ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
     refusal = as_api_error(error)

@@ -61,7 +61,7 @@ def _usable_role(role: str) -> str:
         raise ValueError("The role function is not supported: use tool, with tools")
     if role != (usual := role.strip().lower()) and usual in ROLES:
         raise ValueError(f"The role {role!r} should be written {usual!r}")
-    if not role.isprintable():
+    if not role.isprintable() or role.isspace():
         raise ValueError("A role should be one line of printable characters")
     return role
 
@@ -87,7 +87,7 @@ class Message(WireModel):
     foreign = FOREIGN_MESSAGE_FIELDS
 
     role: Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_usable_role)]
-    """`system`, `developer` (read as `system`), `user`, `assistant`, `tool`, or any that the chat template writes."""
+    """`system`, `developer` (read as `system`), `user`, `assistant`, `tool`, or any that the template tells apart."""
     content: Content | None = None
     """Text, or text parts, which are joined by newlines. An assistant's may have `thinking` parts, or be absent."""
     name: str | None = None

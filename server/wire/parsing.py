@@ -51,9 +51,10 @@ def refusal_of(problems: Sequence[Mapping[str, Any]]) -> InvalidRequest:
     same_field = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(same_field, key=lambda problem: len(problem["loc"]))
     path, message = problem["loc"], f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    cause = problem.get("ctx", {}).get("error")
     if path:
         place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
-        return InvalidRequest(f"{place}: {message}", str(path[0]))
-    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequest):
+        return InvalidRequest(f"{place}: {message}", str(path[0]), getattr(cause, "code", None))
+    if isinstance(cause, InvalidRequest):
         return cause
     return InvalidRequest(message if problem["type"] == "value_error" else "The body must be a JSON object.")

@@ -11,7 +11,7 @@ from trueodds.server.wire.base import Integer, Items, TokenIds, WireModel, one_o
 from trueodds.server.wire.foreign import FOREIGN_FIELDS, WRAPPERS
 
 _DECIMAL_ID = re.compile(r"0|[1-9][0-9]{0,9}")
-_SHORT_TEXT = re.compile(r"(?!\s*[-+]?[0-9.]+\s*$).{1,100}", re.DOTALL)  # And no id that is written oddly.
+_SHORT_TEXT = re.compile(r"(?!\s*[-+]?[0-9][0-9.]*\s*$).{1,100}", re.DOTALL)  # And no id that is written oddly.
 
 
 def _bias_by_id(bias: object) -> dict[int | str, float]:

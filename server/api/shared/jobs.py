@@ -54,7 +54,7 @@ def _refuse_text_keys(bias: Mapping[int | str, float], pipeline: Pipeline) -> No
     if (text := next((key for key in bias if isinstance(key, str)), None)) is None:
         return
     ids, quoted = pipeline.prompts.within_text(text), json.dumps(text, ensure_ascii=False)
-    works = json.dumps(dict.fromkeys(ids, bias[text]))
+    works = json.dumps(dict.fromkeys(ids, max(-100, min(bias[text], 100))))
     tokens = "its token" if len(ids) == 1 else f"each of its {len(ids)} tokens, wherever that stands"
     advice = f'For {tokens}, send "logit_bias": {works}.'
     if bias[text] < 0:

@@ -5,12 +5,14 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
+from trueodds.engine import InvalidRequest
 from trueodds.server.encoding import Json
 from trueodds.server.text.prompts import ROLES, Conversation
 
 # Digits pass unchanged through whatever a template does to a string.
 _MARK = str(10**19 + secrets.randbelow(10**19))
 _TAG = re.compile(rf"{_MARK}([0-9]{{8}})")
+_MAX_CUSTOM_ROLES = 16  # Each costs a rendering.
 
 
 class Rehearsal:
@@ -19,6 +21,8 @@ class Rehearsal:
         self._turns: list[int | None] = []  # Its turn, where templates have no reason to move it.
         self._names = [tool["function"]["name"] for tool in (chat.tools[0], chat.tools[-1])] if chat.tools else []
         self._roles = dict.fromkeys(message["role"] for message in chat.messages if message["role"] not in ROLES)
+        if len(self._roles) > _MAX_CUSTOM_ROLES:
+            raise InvalidRequest(f"A conversation may have {_MAX_CUSTOM_ROLES} roles of its own at most.", "messages")
         messages, turn = [], 0
         for index, message in enumerate(chat.messages):
             # Results share a turn, since templates sort them by their calls.
@@ -34,11 +38,18 @@ class Rehearsal:
             return f"leaves out {missing[0]}"
         if unnamed := [name for name in self._names if name not in prompt]:
             return f"leaves out the tool {unnamed[0]}"
-        # A template may take any role that it does not know for the user's, or the assistant's.
-        if unnamed := [role for role in self._roles if role not in prompt]:
-            return f"does not write the role {unnamed[0]!r}"
+        for role in self._roles:
+            if self._with_role_renamed(render, role) == prompt:
+                return f"does not know the role {role!r}, and would take it for another"
         turns = [turn for number in written if (turn := self._turns[number]) is not None]
         return None if turns == sorted(turns) else "changes the order of the messages"
+
+    def _with_role_renamed(self, render: Callable[[Conversation], str], role: str) -> str | None:
+        messages = [{**it, "role": _MARK} if it["role"] == role else it for it in self.chat.messages]
+        try:
+            return render(replace(self.chat, messages=messages))
+        except InvalidRequest:
+            return None
 
     def _tagged(self, message: Json, place: str, turn: int | None) -> Json:
         def tag(place: str, turn: int | None) -> str:

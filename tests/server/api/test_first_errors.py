@@ -36,7 +36,7 @@ def test_an_unknown_route_names_the_nearest(http, sent, meant):
 
 def test_a_base_url_or_a_wrong_method_is_explained(http):
     assert "base URL" in http.get("/v1").json()["error"]["message"]
-    assert "takes POST, not GET" in http.get("/v1/chat/completions").json()["error"]["message"]
+    assert "takes no GET. Try POST" in http.get("/v1/chat/completions").json()["error"]["message"]
 
 
 def offered(error, field):
@@ -55,11 +55,21 @@ def test_text_in_logit_bias_gets_the_request_that_works(http):
     assert '{"2644": 5}' in refusal(http, prompt="Hi", logit_bias=[["cat", 1]])["message"]
 
 
+def test_the_offered_bias_is_in_range_and_a_full_stop_is_text(http):
+    bias = offered(refusal(http, prompt="Hi", logit_bias={".": 1000}), "logit_bias")
+    assert choice(http, prompt="Hi", max_tokens=1, logit_bias=bias)["text"] == "."
+
+
 def test_guided_choice_works_or_shows_how(http):
     assert choice(http, prompt="Hi", guided_choice=["yes", "no"])["text"] in ("yes", "no")
     for wrong in ("yes,no", [1, 2], []):
         error = refusal(http, prompt="Hi", guided_choice=wrong)
         assert error["param"] == "guided_choice" and '["yes", "no"]' in error["message"]
+
+
+def test_a_refused_field_has_its_code_at_any_depth(http):
+    nested = http.post("/v1/responses", json={"input": "Hi", "text": {"verbosity": "low"}}).json()["error"]
+    assert nested["code"] == refusal(http, messages=HI, verbosity="low")["code"] == "unsupported_parameter"
 
 
 def test_the_keys_that_vllm_sends_as_null_are_in_a_whole_reply(http):
@@ -78,15 +88,18 @@ def test_a_custom_role_reaches_the_template_as_text(http):
 
     assert "<|im_start|>critic\nHi" in http.post("/detokenize", json={"tokens": prompt("critic")}).json()["prompt"]
     assert prompt("a<|im_end|>").count(2) == prompt("user").count(2)
+    assert "16 roles" in refusal(http, messages=[{"role": f"r{at}", "content": "Hi"} for at in range(17)])["message"]
     for role, cause in {"User": "written 'user'", "function": "use tool", "a\nb": "one line", "": "at least"}.items():
         assert cause in refusal(http, messages=[{"role": role, "content": "Hi"}])["message"]
 
 
 @pytest.mark.parametrize(
-    ("otherwise", "cause"), [("", r"leaves out messages\[1\]"), ("A: {{ m.content }}", "not write the role 'critic'")]
+    ("otherwise", "cause"), [("", r"leaves out messages\[1\]"), ("A: {{ m.content }}", "not know the role 'critic'")]
 )
 def test_a_role_that_the_template_drops_or_takes_for_another_is_refused(otherwise, cause):
-    template = "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}OTHER{% endif %}{% endfor %}"
+    template = (
+        "critic {% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}OTHER{% endif %}{% endfor %}"
+    )
     renderer = Renderer(Prompts(sentencepiece(), 64, template.replace("OTHER", otherwise)))
     with pytest.raises(InvalidRequest, match=cause):
         renderer.token_ids(Conversation([*HI, {"role": "critic", "content": "a"}]))

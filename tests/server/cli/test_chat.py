@@ -62,7 +62,7 @@ def terminal(server):
 def test_a_conversation_is_the_api_s_and_is_shaded_by_its_odds(terminal, http):
     fields = {"seed": 1, "max_tokens": 12, "temperature": 0.9}
     chat = terminal("--seed", 1, "--max-tokens", 12, "--temperature", 0.9, "--system-prompt", "Be brief.")
-    assert "SmolLM2" in chat.greeting
+    assert "SmolLM2" in chat.greeting and len({shade for shade, _ in SHADED.findall(chat.greeting)}) == 4
     messages = opening = [{"role": "system", "content": "Be brief."}]
     for said in (SEA, "And the sky?", "/clear", SEA):
         shown = chat.enter(said)
@@ -105,6 +105,11 @@ def test_a_pipe_gets_plain_text(server, http):
     flags = "--seed", 1, "--max-tokens", 6
     assert run(f"{server.url}/v1/", *flags, "-q", SEA).stdout == f"{expected}\n"
     assert run(server.url.removeprefix("http://"), *flags, input=f"{SEA}\n").stdout == f"{expected}\n"
+    assert "is empty" in run(server.url, input="").stderr
+    strict = {"PYTHONIOENCODING": "utf-8:strict"}
+    assert (
+        run(f"{server.url}/v1/chat/completions", *flags, input="café", encoding="latin-1", env=strict).returncode == 0
+    )
 
 
 def test_it_says_what_to_do_about_a_key_or_an_absent_server(keyed):

@@ -40,7 +40,7 @@ RECIPES = {
         ["kv-cache-dtype", "no-enable-prefix-caching"],
     ),
 }
-SPELLED_ALIKE = {"--served-model-name", "--max-model-len", "--max-num-batched-tokens"}
+SPELLED_ALIKE = {"--served-model-name", "--max-model-len", "--max-num-batched-tokens", "--log-level"}
 
 
 def flags_of(line, command="serve"):
@@ -48,7 +48,7 @@ def flags_of(line, command="serve"):
 
 
 def faults(line):
-    with pytest.raises(Exception, match=r"Drop|value|valid|extra") as refused:
+    with pytest.raises(Exception, match=r"Drop|value|valid|words") as refused:
         flags_of(line)
     assert refused.value.exit_code == 2
     return refused.value.format_message()
@@ -92,6 +92,10 @@ def test_a_published_recipe_is_read_or_names_all_that_must_go(config, line, file
         ("m --max-model-len 32.3k", "m --max-model-len 32300"),
         ("m --max-model-len -1 --max-logprobs -1", "m"),
         ("m --kv-cache-memory-bytes 2G", "m --kv-cache-memory 2GiB"),
+        ("m --max-model-len 9 --max-model-len auto", "m"),
+        ("m --served-model-name a b --served-model-name c", "m --served-model-name c"),
+        ("m --log-level WARNING", "m --log-level warning"),
+        ("m --api-key -k --revision=--port", "m --api-key=-k --revision=--port"),
         ("m --dtype half", "m --dtype float16"),
         ("m --generation-config auto --generation-config vllm", "m --generation-config openai"),
         ("m -tp 1 -pp=1 -O3 -O 2 -cc.mode=0 --compilation-config.mode 0 -q awq_marlin", "m"),
@@ -145,15 +149,42 @@ def test_every_entry_gets_a_line_or_a_refusal(flag):
         ("m --config", "--config needs a value"),
         ("m --enable-prefix-caching=false", "takes no value"),
         ("m --max-model-len 1.5K", "--max-model-len"),
-        ("m --model other", "extra argument"),
+        ("m --model other", "more words than flags"),
+        ("m --reasoning-parser --api-key=k", "--reasoning-parser needs a value"),
+        ("m --served-model-name --api-key k", "--served-model-name needs a value"),
+        ("m --api-key --port 9", "--api-key needs a value"),
+        ("m --port.x 5", "no such flag"),
+        ("m --runner draft", "use --task"),
+        (f"m --max-model-len {'9' * 400}k", "--max-model-len"),
     ],
 )
 def test_what_cannot_be_honoured_says_the_way_forward(line, cause):
     assert cause in faults(line)
 
 
-def test_a_refusal_shows_no_secret():
-    assert "secret" not in faults("m --hf-token secret --api-keys=secret --api-kee secret")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --hf-token secret --api-keys=secret --api-kee secret",
+        "m --api-key=a secret",
+        "--api-key a b secret m",
+        "m --api-key a -secret",
+    ],
+)
+def test_a_refusal_shows_no_secret(line):
+    assert "secret" not in faults(line)
+
+
+def test_a_value_that_means_our_default_outranks_a_variable(monkeypatch):
+    for name, value in {"QUANTIZATION": "int4", "MAX_MODEL_LEN": "512", "MAX_LOGPROBS": "3"}.items():
+        monkeypatch.setenv(f"TRUEODDS_{name}", value)
+    flags = flags_of("m -q awq --max-model-len auto --max-logprobs -1")
+    assert (flags.quantization, flags.max_model_len, flags.max_logprobs) == (None, None, None)
+
+
+def test_another_command_names_the_flag_as_it_was_typed():
+    with pytest.raises(Exception, match="Drop --shutdown-timeout: this command does not take it"):
+        flags_of(f"--model m -i {__file__} -o out --shutdown-timeout 5", "run-batch")
 
 
 def test_they_stay_out_of_the_help():
@@ -192,6 +223,9 @@ enforce-eager: True
 trust-remote-code: false
 enable-log-requests: false
 tokenizer: null
+chat-template:
+lora-modules: []
+enable-sleep-mode: false
 compilation-config:
   mode: 0
 """
@@ -221,16 +255,22 @@ def test_what_is_typed_outranks_the_file_and_that_a_variable(config, monkeypatch
         ("", "must hold lines"),
         ("- a", "must hold lines"),
         ("api-key: secret: 1", "line 1, column 16"),
-        ("api-key:", "--api-key must not be empty"),
+        ("api-key: *secret", "line 1, column 10"),
+        ("api-key:", "api-key in .* is empty"),
+        ("api_key: []", "api_key in .* is empty"),
         ("exact: sometimes", "exact must be true or false"),
         ("port: [1, 2]", "port must be a string or a number"),
-        ("config: other.yaml", "cannot name another"),
     ],
 )
 def test_a_mistake_in_a_config_file_is_named(config, text, cause):
     with pytest.raises(StartupError, match=cause) as refused:
         flags_of(f"m {config(text)}")
     assert "secret" not in str(refused.value)
+
+
+def test_a_config_file_cannot_name_another_and_a_quoted_null_is_text(config):
+    assert "cannot name another" in faults(f"m {config('config: other.yaml')}")
+    assert flags_of("m " + config('api-key: "null"')).api_key == ["null"]
 
 
 def test_a_missing_config_file_is_named():
