@@ -8,6 +8,7 @@ from trueodds.server.api.routes import trial_request
 from trueodds.server.http.about import add_about
 from trueodds.server.http.admin import add_admin
 from trueodds.server.http.errors import install_error_handlers
+from trueodds.server.http.playground import docs_router
 from trueodds.server.http.routes import add_dialects, add_lookups, add_stored_responses
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.replies import ErrorReply
@@ -21,8 +22,8 @@ def create_app(pipeline: Pipeline) -> FastAPI:
         version=version("trueodds"),
         responses={"4XX": {"model": ErrorReply, "description": "A refusal that names its cause."}},
         lifespan=lambda app: pipeline.running(),
+        docs_url=None,  # FastAPI's own page needs a CDN.
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
     )
     app.state.pipeline, app.state.trial_request = pipeline, trial_request(pipeline)
     install_error_handlers(app)
@@ -31,4 +32,5 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     add_lookups(app, pipeline)
     add_about(app, pipeline)
     add_admin(app, pipeline)
+    app.include_router(docs_router)
     return app
