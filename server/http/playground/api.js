@@ -1,54 +1,53 @@
 // Calls to the server's public routes. Paths are relative, so the page works behind a prefix.
 
-import { byId } from "./dom.js";
+import { askForKey, keyHeader } from "./key.js";
+import { Problem } from "./notices.js";
 
-let key = "";
+const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
+const BROKEN = "The connection to the server broke. Check that it is running, then try again.";
 
-export const hasKey = () => key !== "";
+const failing = (message, signal) => (error) => {
+  throw signal?.aborted ? error : new Problem(message);
+};
 
-/** Resolves to whether a key was given. */
-function askForKey() {
-  const dialog = byId("key-dialog");
-  byId("key-note").textContent = key ? "The server refused that key." : "It is kept in this page’s memory only.";
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    const closed = () => {
-      const given = dialog.returnValue === "use";
-      if (given) key = byId("key").value.trim();
-      resolve(given);
-    };
-    dialog.addEventListener("close", closed, { once: true });
-  });
-}
+const problemOf = ({ message, param }) => new Problem(message.replace(": Input should be", " must be"), param);
 
 async function send(path, body, signal) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { "Content-Type": "application/json", ...keyHeader() };
   const request = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
-  const response = await fetch(path, request).catch((error) => {
-    throw signal?.aborted ? error : new Error("The server cannot be reached.");
-  });
+  const response = await fetch(path, request).catch(failing(UNREACHABLE, signal));
   if (response.ok) return response;
-  if (response.status === 401 && (await askForKey())) return send(path, body, signal);
+  if (response.status === 401) {
+    if (await askForKey()) return send(path, body, signal);
+    throw new Problem("This server needs an API key. Run asks for it again.");
+  }
   const refusal = await response.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? `The server answered with status ${response.status}.`);
+  throw problemOf(
+    refusal?.error?.message ? refusal.error : { message: `The server answered with status ${response.status}.` },
+  );
 }
 
-export const call = async (path, body, signal) => (await send(path, body, signal)).json();
+export const call = async (path, body, signal) =>
+  (await send(path, body, signal)).json().catch(failing(BROKEN, signal));
 
-/** The JSON of each server-sent event. */
-export async function* events(path, body, signal) {
-  const reader = (await send(path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+/** Resolves once the server has accepted the request, to an iterator of lists of the events that came together. */
+export async function stream(path, body, signal) {
+  return events(await send(path, body, signal), signal);
+}
+
+async function* events(response, signal) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const whole = (unread + part.value).split("\n");
+  for (;;) {
+    const { done, value } = await reader.read().catch(failing(BROKEN, signal));
+    if (done) throw new Problem(BROKEN);
+    const whole = (unread + value).split("\n");
     unread = whole.pop();
-    for (const data of whole.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+    const data = whole.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6));
+    const parsed = data.filter((each) => each !== "[DONE]").map((each) => JSON.parse(each));
+    yield parsed.filter((event) => !event.error);
+    const failure = parsed.find((event) => event.error);
+    if (failure) throw problemOf(failure.error);
+    if (data.includes("[DONE]")) return;
   }
-  throw new Error("The stream broke off.");
 }

@@ -34,7 +34,3 @@ export const visible = (text) => text.replaceAll(" ", "â£").replaceAll("\n", "â
 export const spelled = (text) => element("code", {}, visible(text));
 
 export const lines = (text) => text.split("\n").filter((line) => line !== "");
-
-export function showError(error) {
-  if (error.name !== "AbortError") byId("error").textContent = error.message;
-}

@@ -2,55 +2,89 @@
 
 import { call } from "./api.js";
 import { bar, button, byId, cell, element, spelled, table, visible } from "./dom.js";
+import { served, whyForeign } from "./served.js";
+import { bytesOfSpelling, labelOf } from "./text.js";
 
 const CUT = -9999;
 
-let shown = null; // The token, and the request for its raw odds.
+let shown = null; // The token's node, the request for its raw odds, and the promise of its table.
 
 export function closeInspector() {
   shown?.request.abort();
-  shown?.token.node.setAttribute("aria-selected", "false");
+  shown?.node.setAttribute("aria-selected", "false");
   shown = null;
   byId("token-facts").textContent = "";
   byId("alternatives").replaceChildren();
 }
 
-/** `actions` has boost, ban and branch. Each is called with the token as it would stand at this place. */
-export async function inspect(reply, index, actions) {
-  const token = reply.tokens[index];
-  if (shown?.token === token) return;
+/** `actions` has connect, boost, ban and pick. The last three get the token as it would stand here, and its label. */
+export function inspect(node, branch, index, actions) {
+  if (shown?.node === node && !shown.failed) return;
   shown?.request.abort();
-  shown?.token.node.setAttribute("aria-selected", "false");
-  shown = { token, request: new AbortController() };
-  token.node.setAttribute("aria-selected", "true");
-
-  // The prefix is cached, so scoring the alternatives as labels costs one row of logits.
-  const options = new Map([...token.alternatives, token].map(({ id, logprob }) => [id, logprob]));
-  const body = { prompt: reply.idsBefore(index), continuations: [...options.keys()].map((id) => [id]) };
-  const { data } = await call("v1/logprobs", body, shown.request.signal);
-
-  const candidates = [...options].map(([id, logprob], at) => {
-    return { ...token, id, logprob, text: data[at].tokens[0], raw: data[at].logprob };
+  shown?.node.setAttribute("aria-selected", "false");
+  node.setAttribute("aria-selected", "true");
+  // The last table stays, so that the page does not jump, but its buttons would steer another token.
+  byId("alternatives").inert = true;
+  const own = (shown = { node, request: new AbortController() });
+  const show = (content) => {
+    if (shown !== own) return;
+    byId("alternatives").replaceChildren(content);
+    byId("alternatives").inert = false;
+  };
+  own.drawn = alternatives(branch, index, actions, own.request.signal).then(show, (error) => {
+    own.failed = true;
+    show(element("p", { className: "quiet", role: "alert" }, error.message));
   });
-  candidates.sort((one, other) => other.logprob - one.logprob || other.raw - one.raw);
-  const rows = candidates.map((candidate) => row(candidate, candidate.id === token.id, actions));
-  byId("alternatives").replaceChildren(table(["Token", "Raw", "Processed", "Steer"], rows));
-  const kept = `${token.kept.toLocaleString("en")} ${token.kept === 1 ? "token" : "tokens"} kept by the filters`;
-  byId("token-facts").textContent = `${kept} · entropy ${token.entropy.toFixed(2)} nats`;
+  const { kept, entropy } = branch.tokens[index];
+  const count = `${kept.toLocaleString("en")} ${kept === 1 ? "token" : "tokens"} kept by the filters`;
+  byId("token-facts").textContent = `${count} · entropy ${entropy.toFixed(2)} nats`;
 }
 
-function row(candidate, taken, { boost, ban, branch }) {
-  const { text, id, raw, logprob } = candidate;
+/** Takes the keyboard to the table, past any later replies. Escape takes it back. */
+export async function enterInspector() {
+  await shown?.drawn;
+  byId("alternatives").querySelector("button")?.focus();
+}
+
+byId("alternatives").onkeydown = ({ key }) => {
+  if (key === "Escape") shown?.node.focus();
+};
+
+async function alternatives(branch, index, actions, signal) {
+  if (!served) await actions.connect(signal);
+  const foreign = whyForeign(branch);
+  if (foreign) throw new Error(`${foreign} Redo writes the last reply anew.`);
+
+  // The prefix is cached, so scoring the alternatives as labels costs one row of logits.
+  const [token, before] = [branch.tokens[index], branch.tokens.slice(0, index)];
+  const options = [...new Map([...token.alternatives, [token.id, token.logprob]])];
+  const prompt = [...branch.promptIds, ...before.map(({ id }) => id)];
+  const body = { model: branch.request.body.model, prompt, continuations: options.map(([id]) => [id]) };
+  const { data } = await call("v1/logprobs", body, signal);
+
+  const candidates = options.map(([id, logprob], at) => {
+    const own = { id, logprob, bytes: bytesOfSpelling(data[at].tokens[0]), ends: served.endIds.includes(id) };
+    return { candidate: { ...token, ...own, picked: true }, raw: data[at].logprob };
+  });
+  candidates.sort((one, other) => other.candidate.logprob - one.candidate.logprob || other.raw - one.raw);
+  const rows = candidates.map(({ candidate, raw }) =>
+    row(candidate, labelOf(candidate, before), raw, candidate.id === token.id, actions),
+  );
+  return table(["Token", "Raw", "Processed", "Steer"], rows);
+}
+
+function row(candidate, label, raw, taken, { boost, ban, pick }) {
+  const { id, logprob } = candidate;
   const cut = element("span", { className: "cut" }, "cut by the filters");
   const steering = [
-    button("Boost", `Boost ${visible(text)}`, () => boost(candidate)),
-    button("Ban", `Ban ${visible(text)}`, () => ban(candidate)),
-    button("Continue", `Continue from ${visible(text)}`, () => branch(candidate)),
+    button("Boost", `Boost ${visible(label)}`, () => boost(candidate, label)),
+    button("Ban", `Ban ${visible(label)}`, () => ban(candidate, label)),
+    button("Continue", `Continue from ${visible(label)}`, () => pick(candidate)),
   ];
   return element(
     "tr",
     { className: taken ? "taken" : "", ariaCurrent: String(taken) },
-    element("th", { scope: "row", title: `Token ${id}` }, spelled(text)),
+    element("th", { scope: "row", title: `Token ${id}` }, spelled(label)),
     cell(bar(Math.exp(raw), "raw")),
     cell(logprob <= CUT ? cut : bar(Math.exp(logprob), "processed")),
     element("td", { className: "steer" }, ...steering),

@@ -1,166 +1,233 @@
-// Ties the tabs, the buttons and the replies together. One request runs at a time.
+// Ties the controls to the record and its views. Each tab runs one request at a time, whichever tab is shown.
 
-import { call } from "./api.js";
-import { byId, element, showError } from "./dom.js";
-import { closeInspector, inspect } from "./inspector.js";
-import { scoreLabels, scoreRequest } from "./labels.js";
-import { Reply } from "./reply.js";
-import { biasOf, changeSeed, samplingFields, setBias, showProcessors } from "./settings.js";
-import { asCurl, asPython, offer } from "./snippets.js";
+import { offer } from "./clipboard.js";
+import { snippetsOf } from "./copies.js";
+import { byId, element } from "./dom.js";
+import { bind, setField } from "./fields.js";
+import { closeInspector, enterInspector, inspect } from "./inspector.js";
+import { drawScores, scoreLabels } from "./labels.js";
+import { Problem, clearErrors, dismiss, notify, showError } from "./notices.js";
+import { addBranch, clear, pathOf, record, undoClear } from "./record.js";
+import { writeReply } from "./reply.js";
+import { again, draftBranch } from "./requests.js";
+import { refreshServed, served, whyForeign, whyUnusable } from "./served.js";
+import { biasOf, changeSeed, drawServedSettings, drawSettings, setBias } from "./settings.js";
+import { asCurl, asPython } from "./snippets.js";
+import { forget, load, saveSoon } from "./storage.js";
+import { Transcript } from "./transcript.js";
 
 const BOOST = 3;
 
-const turns = { chat: [], complete: [], score: [] }; // Each has the user's text, the reply and a node.
-let model;
-let running = null;
+const running = {}; // By tab: a request's controller, and the promise of its end.
+const statuses = {};
+const transcripts = {};
 
-const tab = () => document.querySelector("[name=tab]:checked").value;
-
-function refresh() {
-  for (const node of document.querySelectorAll("[data-tabs]")) node.hidden = !node.dataset.tabs.split(" ").includes(tab());
-  byId("stop").disabled = !running;
-  byId("again").disabled = byId("reseed").disabled = turns[tab()].length === 0;
-  byId("output").ariaBusy = String(Boolean(running));
+function draw() {
+  const { tab } = record;
+  for (const node of document.querySelectorAll("[data-tabs]"))
+    node.hidden = !node.dataset.tabs.split(" ").includes(tab);
+  const unusable = served && whyUnusable(tab);
+  if (unusable) notify("model", unusable, element("a", { href: "docs" }, "See the API"));
+  else dismiss("model");
+  const { next, cleared } = record[tab] ?? {};
+  byId("run").disabled = byId("copy-curl").disabled = byId("copy-python").disabled = Boolean(unusable);
+  byId("again").disabled = byId("reseed").disabled = !next || Boolean(unusable);
+  byId("stop").disabled = !running[tab];
+  byId("clear").disabled = !next;
+  byId("undo-clear").hidden = !cleared;
+  byId("output").ariaBusy = String(Boolean(running[tab]));
+  byId("status").textContent = statuses[tab] ?? "";
+  transcripts[tab]?.draw();
 }
 
-function reset() {
-  running?.abort();
+/** After a change of which branches are shown. */
+function redraw() {
   closeInspector();
-  byId("error").textContent = byId("status").textContent = "";
-  refresh();
+  saveSoon();
+  draw();
 }
 
-async function run(job) {
-  reset();
-  const own = (running = new AbortController());
-  const started = performance.now();
-  refresh();
+async function connect(signal) {
+  await refreshServed(signal);
+  drawServedSettings();
+  draw();
+}
+
+/** Stops the tab's request, and then runs `job`, which gets a signal and resolves to its usage. */
+function run(tab, job) {
+  const [earlier, controller] = [running[tab], new AbortController()];
+  earlier?.controller.abort();
+  const work = async () => {
+    await earlier?.ended;
+    const started = performance.now();
+    let status = "";
+    try {
+      await connect(controller.signal);
+      if (!whyUnusable(tab)) status = statusOf(await job(controller.signal), performance.now() - started);
+    } catch (error) {
+      showError(error);
+    }
+    controller.abort(); // A stream that failed here may still be open.
+    if (running[tab].controller === controller) [running[tab], statuses[tab]] = [null, status];
+    saveSoon();
+    draw();
+  };
+  clearErrors();
+  [running[tab], statuses[tab]] = [{ controller, ended: work() }, "Running…"];
+  draw();
+}
+
+function statusOf(usage, milliseconds) {
+  if (!usage) return "";
+  const { prompt_tokens: read, prompt_tokens_details: details, completion_tokens: written } = usage;
+  const facts = [`${read} tokens in (${details.cached_tokens} cached)`, ...(written ? [`${written} out`] : [])];
+  return [...facts, `${(milliseconds / 1000).toFixed(2)} s`].join(" · ");
+}
+
+/** `plan` gives what `draftBranch` needs. The conversation changes only once the server has accepted the request. */
+function write(tab, plan, accepted = () => {}) {
+  run(tab, async (signal) => {
+    const wanted = plan();
+    const parent = pathOf(record[tab])[wanted.depth - 1] ?? record[tab];
+    const branch = await draftBranch(tab, wanted, signal);
+    return writeReply(branch, signal, {
+      accepted() {
+        addBranch(parent, branch);
+        redraw();
+        transcripts[tab].draw({ reveal: true });
+        accepted();
+      },
+      grown() {
+        saveSoon();
+        transcripts[tab].draw();
+      },
+    });
+  });
+}
+
+function start() {
+  const { tab } = record;
+  if (tab === "score") return run(tab, scoreLabels);
+  const input = byId(tab === "chat" ? "message" : "prompt");
+  const said = input.value;
+  if (!said) return input.focus();
+  if (tab === "complete") return write(tab, () => ({ depth: 0, said }));
+  const emptyBox = () => input.value.startsWith(said) && setField(input, input.value.slice(said.length));
+  write(tab, () => ({ depth: pathOf(record.chat).length, said }), emptyBox);
+}
+
+function redo() {
+  const path = pathOf(record[record.tab]);
+  write(record.tab, () => again(path.at(-1), path.length - 1));
+}
+
+function choose(tab, depth, index) {
+  const branch = pathOf(record[tab])[depth];
+  const steer = (plan) => (token, label) => {
+    const checked = () => {
+      if (whyForeign(branch)) throw new Problem(whyForeign(branch));
+      return plan(token, label);
+    };
+    write(tab, checked);
+    // The button that was pressed goes away, so the keyboard's place moves to the token.
+    running[tab].ended.then(() => {
+      const last = pathOf(record[tab])[depth]?.tokens.length - 1;
+      if (document.activeElement !== document.body) return;
+      transcripts[tab].tokenNode(depth, Math.min(index, last))?.focus({ preventScroll: true });
+    });
+  };
+  inspect(transcripts[tab].tokenNode(depth, index), branch, index, {
+    connect,
+    boost: steer(({ id }, label) => {
+      setBias(id, label, Math.max(0, biasOf(id)) + BOOST);
+      return again(branch, depth);
+    }),
+    ban: steer(({ id }, label) => {
+      setBias(id, label, -100);
+      return again(branch, depth, id === branch.tokens[index].id ? index : Infinity); // No bias reaches a given token.
+    }),
+    pick: steer((token) => ({
+      depth,
+      said: branch.said,
+      from: branch,
+      given: [...branch.tokens.slice(0, index), token],
+    })),
+  });
+}
+
+async function copy(language) {
+  clearErrors();
   try {
-    const { usage, reason } = await job(own.signal);
-    const facts = [
-      `${usage.prompt_tokens} tokens in (${usage.prompt_tokens_details.cached_tokens} cached)`,
-      ...(reason ? [`${usage.completion_tokens} out`, `ended by ${reason}`] : []),
-      `${((performance.now() - started) / 1000).toFixed(2)} s`,
-    ];
-    byId("status").textContent = facts.join(" · ");
+    if (!served) await connect();
+    await offer(await snippetsOf(record.tab, language));
   } catch (error) {
     showError(error);
-  } finally {
-    if (running === own) running = null;
-    refresh();
   }
 }
 
-/** Drops the turns after `reply`, which answered a text that is about to change. */
-function cutAfter(reply) {
-  const own = turns[tab()];
-  for (const { node } of own.splice(own.findIndex((turn) => turn.reply === reply) + 1)) node.remove();
+function showTab(tab) {
+  record.tab = tab;
+  closeInspector();
+  clearErrors();
+  draw();
+  transcripts[tab]?.scrollToEnd();
 }
 
-function rewrite(reply) {
-  cutAfter(reply);
-  return run((signal) => reply.write(samplingFields(), signal));
+load();
+for (const control of document.querySelectorAll("main [name]")) bind(control);
+byId("system").closest("details").open = Boolean(record.fields.system);
+drawSettings();
+drawScores();
+for (const tab of ["chat", "complete"]) {
+  transcripts[tab] = new Transcript(byId(`${tab}-turns`), record[tab], {
+    choose: (depth, index) => choose(tab, depth, index),
+    enter: enterInspector,
+    show(turn, index) {
+      turn.shown = index;
+      redraw();
+    },
+  });
 }
+document.querySelector(`[name=tab][value=${record.tab}]`).checked = true;
+showTab(record.tab);
 
-function choose(reply, index) {
-  // The button that was pressed goes away, so the keyboard's place moves to the token.
-  const steer = (change) => async (token) => {
-    await change(token);
-    if (document.activeElement === document.body) reply.tokens[Math.min(index, reply.tokens.length - 1)]?.node.focus();
-  };
-  const bias = (token, value) => {
-    setBias(token.id, token.text, value);
-    return rewrite(reply);
-  };
-  inspect(reply, index, {
-    boost: steer((token) => bias(token, Math.max(0, biasOf(token.id)) + BOOST)),
-    ban: steer((token) => bias(token, -100)),
-    branch: steer((token) => {
-      cutAfter(reply);
-      return run((signal) => reply.branch(index, token, samplingFields(), signal));
-    }),
-  }).catch(showError);
-}
-
-function nextRequest() {
-  if (tab() === "complete") return { path: "v1/completions", body: { model, prompt: byId("prompt").value } };
-  const system = byId("system").value;
-  const messages = [
-    ...(system ? [{ role: "system", content: system }] : []),
-    ...turns.chat.flatMap(({ text, reply }) => [
-      { role: "user", content: text },
-      { role: "assistant", content: reply.text },
-    ]),
-    { role: "user", content: byId("message").value },
-  ];
-  return { path: "v1/chat/completions", body: { model, messages } };
-}
-
-function clear() {
-  for (const { node } of turns[tab()].splice(0)) node.remove();
-  reset();
-}
-
-async function start() {
-  if (tab() === "score") return run(scoreLabels);
-  const [chat, own] = [tab() === "chat", turns[tab()]];
-  const input = byId(chat ? "message" : "prompt");
-  if (!input.value) return input.focus();
-  if (!chat) clear();
-  const [text, reply] = [input.value, new Reply(nextRequest(), choose)];
-  const node = element("div", { className: "turn" }, element("span", { className: "said" }, text), reply.node);
-  own.push({ text, reply, node });
-  byId(`${tab()}-turns`).append(node);
-  node.scrollIntoView({ block: "nearest" });
-  if (chat) input.value = "";
-  await rewrite(reply);
-  // A refused turn leaves no gap in the history, and its text goes back to be mended.
-  if (!reply.tokens.length && !running && own.at(-1)?.reply === reply) {
-    own.pop().node.remove();
-    input.value ||= text;
-    refresh();
-  }
-}
-
-/** What Run would send; or, once a chat message is sent, what Redo would. */
-function currentRequest() {
-  if (tab() === "score") return scoreRequest();
-  const sent = tab() === "chat" && !byId("message").value && turns.chat.at(-1);
-  const { path, body } = sent ? sent.reply.request : nextRequest();
-  const fields = samplingFields();
-  const logprobs = "messages" in body && { logprobs: true, top_logprobs: fields.logprobs };
-  return { path, body: { ...body, ...fields, ...logprobs } };
-}
-
-const copy = (write) => () => Promise.resolve().then(() => offer(write(currentRequest()))).catch(showError);
-const redo = () => rewrite(turns[tab()].at(-1).reply);
-
-byId("tabs").onchange = reset;
-byId("stop").onclick = () => running?.abort();
+byId("tabs").onchange = ({ target }) => {
+  showTab(target.value);
+  saveSoon();
+};
+byId("stop").onclick = () => running[record.tab]?.controller.abort();
 byId("again").onclick = redo;
 byId("reseed").onclick = () => {
   changeSeed();
   redo();
 };
-byId("clear").onclick = clear;
-byId("copy-curl").onclick = copy(asCurl);
-byId("copy-python").onclick = copy(asPython);
+byId("clear").onclick = () => {
+  running[record.tab]?.controller.abort();
+  clear(record[record.tab]);
+  statuses[record.tab] = "";
+  redraw();
+  byId("undo-clear").focus();
+};
+byId("undo-clear").onclick = () => {
+  undoClear(record[record.tab]);
+  redraw();
+};
+byId("forget").onclick = () => byId("forget-dialog").showModal();
+byId("forget-confirm").onclick = forget;
+byId("copy-curl").onclick = () => copy(asCurl);
+byId("copy-python").onclick = () => copy(asPython);
 byId("prompt-form").onsubmit = (event) => {
   event.preventDefault();
   start();
 };
 document.onkeydown = (event) => {
   const sends = event.ctrlKey || event.metaKey || (event.target.id === "message" && !event.shiftKey);
-  if (event.key === "Enter" && sends && !event.isComposing) {
+  if (event.key === "Enter" && sends && !event.isComposing && !event.target.closest("dialog")) {
     event.preventDefault();
     start();
   }
 };
+// The browser cuts a stream as it leaves the page, which is no fault of the server's.
+addEventListener("beforeunload", () => Object.values(running).forEach((each) => each?.controller.abort()));
 
-refresh();
-try {
-  byId("model").textContent = model = (await call("v1/models")).data[0].id;
-  showProcessors((await call("v1/logits_processors")).data);
-} catch (error) {
-  showError(error);
-}
+connect().catch(showError);

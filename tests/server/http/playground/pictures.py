@@ -12,7 +12,7 @@ VIEWS = {"playground": (1180, "light"), "dark": (1180, "dark"), "narrow": (380, 
 
 def draw(page, path):
     page.get_by_role("button", name="Run").click()
-    page.locator("#status:not(:empty)").wait_for(timeout=300_000)
+    page.locator("#status", has_text="tokens in").wait_for(timeout=300_000)
     if page.locator(".token:visible").count():
         page.locator(".token:visible").nth(10).click()
         page.locator("tr.taken").wait_for()
