@@ -35,13 +35,30 @@ export async function stream(path, body, signal) {
   return events(await send(path, body, signal), signal);
 }
 
+/** Reads on while its consumer is busy, and then gives all the text that has come. A slow page then keeps up. */
+async function* gathered(body) {
+  let [text, wake, ended] = ["", () => {}, false];
+  const write = (more) => {
+    text += more;
+    wake();
+  };
+  const end = () => {
+    ended = true;
+    wake();
+  };
+  body.pipeThrough(new TextDecoderStream()).pipeTo(new WritableStream({ write })).then(end, end);
+  while (text || !ended) {
+    if (!text) await new Promise((resolve) => (wake = resolve));
+    const all = text;
+    text = "";
+    yield all;
+  }
+}
+
 async function* events(response, signal) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (;;) {
-    const { done, value } = await reader.read().catch(failing(BROKEN, signal));
-    if (done) throw new Problem(BROKEN);
-    const whole = (unread + value).split("\n");
+  for await (const text of gathered(response.body)) {
+    const whole = (unread + text).split("\n");
     unread = whole.pop();
     const data = whole.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6));
     const parsed = data.filter((each) => each !== "[DONE]").map((each) => JSON.parse(each));
@@ -50,4 +67,5 @@ async function* events(response, signal) {
     if (failure) throw problemOf(failure.error);
     if (data.includes("[DONE]")) return;
   }
+  throw signal.reason ?? new Problem(BROKEN);
 }

@@ -245,6 +245,28 @@ def test_a_reply_goes_on_in_another_tab_and_is_marked_when_it_is_stopped(page):
     expect(page.locator(".ending")).to_have_text("Stopped")
 
 
+HOLD_LOOKUPS = """() => {
+    const [send, released] = [fetch, new Promise((resolve) => (window.release = resolve))];
+    window.lookups = 0;
+    window.fetch = async (path, request) => {
+        if (request.body?.includes("return_token_strs") && ++lookups) await released;
+        return send(path, request);
+    };
+}"""
+
+
+def test_a_page_that_has_fallen_behind_takes_the_waiting_tokens_together(page):
+    page.get_by_label("Complete").check()
+    force(page, "a b c d e f g h i j k l")
+    page.evaluate(HOLD_LOOKUPS)
+    with page.expect_request_finished(lambda request: request.url.endswith("completions")):
+        button(page, "Run").click()
+    page.evaluate("release()")
+    wait_for_the_end(page)
+    assert reply_of(page) == "a b c d e f g h i j k l"
+    assert page.evaluate("lookups") <= 3
+
+
 # Text
 
 
