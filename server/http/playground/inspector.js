@@ -6,6 +6,7 @@ import { served, whyForeign } from "./served.js";
 import { bytesOfSpelling, labelOf } from "./text.js";
 
 const CUT = -9999;
+const STALE = "Drawn under another system prompt or adapter. Raw is under this reply’s.";
 
 let shown = null; // The token's node, the request for its raw odds, and the promise of its table.
 
@@ -35,9 +36,16 @@ export function inspect(node, branch, index, actions) {
     own.failed = true;
     show(element("p", { className: "quiet", role: "alert" }, error.message));
   });
-  const { kept, entropy } = branch.tokens[index];
+  const { kept, entropy, stale } = branch.tokens[index];
   const count = `${kept.toLocaleString("en")} ${kept === 1 ? "token" : "tokens"} kept by the filters`;
-  byId("token-facts").textContent = `${count} · entropy ${entropy.toFixed(2)} nats`;
+  byId("token-facts").textContent = stale ? STALE : `${count} · entropy ${entropy.toFixed(2)} nats`;
+}
+
+/** On a small screen the table lies below the fold. Its first rows come into view, and the reply stays there. */
+export async function revealInspector() {
+  await shown?.drawn;
+  const rows = byId("alternatives").querySelectorAll("tbody tr");
+  (rows[1] ?? byId("alternatives")).scrollIntoView({ block: "nearest" });
 }
 
 /** Takes the keyboard to the table, past any later replies. Escape takes it back. */
@@ -74,8 +82,8 @@ async function alternatives(branch, index, actions, signal) {
 }
 
 function row(candidate, label, raw, taken, { boost, ban, pick }) {
-  const { id, logprob } = candidate;
-  const cut = element("span", { className: "cut" }, "cut by the filters");
+  const { id, logprob, stale } = candidate;
+  const missing = stale ? "not known" : logprob <= CUT && "cut by the filters";
   const steering = [
     button("Boost", `Boost ${visible(label)}`, () => boost(candidate, label)),
     button("Ban", `Ban ${visible(label)}`, () => ban(candidate, label)),
@@ -86,7 +94,7 @@ function row(candidate, label, raw, taken, { boost, ban, pick }) {
     { className: taken ? "taken" : "", ariaCurrent: String(taken) },
     element("th", { scope: "row", title: `Token ${id}` }, spelled(label)),
     cell(bar(Math.exp(raw), "raw")),
-    cell(logprob <= CUT ? cut : bar(Math.exp(logprob), "processed")),
+    cell(missing ? element("span", { className: "cut" }, missing) : bar(Math.exp(logprob), "processed")),
     element("td", { className: "steer" }, ...steering),
   );
 }

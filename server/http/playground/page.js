@@ -4,16 +4,16 @@ import { offer } from "./clipboard.js";
 import { snippetsOf } from "./copies.js";
 import { byId, element } from "./dom.js";
 import { bind, setField } from "./fields.js";
-import { closeInspector, enterInspector, inspect } from "./inspector.js";
+import { closeInspector, enterInspector, inspect, revealInspector } from "./inspector.js";
 import { drawScores, scoreLabels } from "./labels.js";
 import { Problem, clearErrors, dismiss, notify, showError } from "./notices.js";
 import { addBranch, clear, pathOf, record, undoClear } from "./record.js";
 import { writeReply } from "./reply.js";
 import { again, draftBranch } from "./requests.js";
 import { refreshServed, served, whyForeign, whyUnusable } from "./served.js";
-import { biasOf, changeSeed, drawServedSettings, drawSettings, setBias } from "./settings.js";
+import { biasOf, changeSeed, drawServedSettings, drawSettings, setBias, setBiases } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
-import { forget, load, saveSoon } from "./storage.js";
+import { forget, load, saveNow, saveSoon } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 const BOOST = 3;
@@ -88,7 +88,7 @@ function statusOf(usage, milliseconds) {
 function write(tab, plan, accepted = () => {}) {
   run(tab, async (signal) => {
     const wanted = plan();
-    const parent = pathOf(record[tab])[wanted.depth - 1] ?? record[tab];
+    const parent = wanted.earlier.at(-1) ?? record[tab];
     const branch = await draftBranch(tab, wanted, signal);
     return writeReply(branch, signal, {
       accepted() {
@@ -111,48 +111,56 @@ function start() {
   const input = byId(tab === "chat" ? "message" : "prompt");
   const said = input.value;
   if (!said) return input.focus();
-  if (tab === "complete") return write(tab, () => ({ depth: 0, said }));
+  if (tab === "complete") return write(tab, () => ({ earlier: [], said }));
   const emptyBox = () => input.value.startsWith(said) && setField(input, input.value.slice(said.length));
-  write(tab, () => ({ depth: pathOf(record.chat).length, said }), emptyBox);
+  const earlier = pathOf(record.chat);
+  write(tab, () => ({ earlier, said }), emptyBox);
 }
 
 function redo() {
   const path = pathOf(record[record.tab]);
-  write(record.tab, () => again(path.at(-1), path.length - 1));
+  write(record.tab, () => again(path.at(-1), path.slice(0, -1)));
 }
 
-function choose(tab, depth, index) {
-  const branch = pathOf(record[tab])[depth];
-  const steer = (plan) => (token, label) => {
-    const checked = () => {
-      if (whyForeign(branch)) throw new Problem(whyForeign(branch));
-      return plan(token, label);
-    };
-    write(tab, checked);
-    // The button that was pressed goes away, so the keyboard's place moves to the token.
-    running[tab].ended.then(() => {
-      const last = pathOf(record[tab])[depth]?.tokens.length - 1;
-      if (document.activeElement !== document.body) return;
-      transcripts[tab].tokenNode(depth, Math.min(index, last))?.focus({ preventScroll: true });
-    });
-  };
-  inspect(transcripts[tab].tokenNode(depth, index), branch, index, {
+function choose(tab, depth, index, { reveal }) {
+  const path = pathOf(record[tab]);
+  const [earlier, branch] = [path.slice(0, depth), path[depth]];
+  const place = { tab, depth, index, branch };
+  const actions = {
     connect,
-    boost: steer(({ id }, label) => {
-      setBias(id, label, Math.max(0, biasOf(id)) + BOOST);
-      return again(branch, depth);
-    }),
-    ban: steer(({ id }, label) => {
-      setBias(id, label, -100);
-      return again(branch, depth, id === branch.tokens[index].id ? index : Infinity); // No bias reaches a given token.
-    }),
-    pick: steer((token) => ({
-      depth,
-      said: branch.said,
-      from: branch,
-      given: [...branch.tokens.slice(0, index), token],
-    })),
-  });
+    boost: ({ id }, label) =>
+      steer(place, () => {
+        setBias(id, label, Math.max(0, biasOf(id)) + BOOST);
+        return again(branch, earlier);
+      }),
+    ban: ({ id }, label) =>
+      steer(place, () => {
+        setBias(id, label, -100);
+        // No bias reaches a given token.
+        return again(branch, earlier, id === branch.tokens[index].id ? index : Infinity);
+      }),
+    pick: (token) =>
+      steer(place, () => ({ ...again(branch, earlier), given: [...branch.tokens.slice(0, index), token] })),
+  };
+  inspect(transcripts[tab].tokenNode(depth, index), branch, index, actions);
+  if (reveal) revealInspector();
+}
+
+/** Writes the branch anew by `plan`. If the server does not take the request, the biases are as they were. */
+async function steer({ tab, depth, index, branch }, plan) {
+  let biases = null;
+  const checked = () => {
+    if (whyForeign(branch)) throw new Problem(whyForeign(branch));
+    biases = structuredClone(record.biases);
+    return plan();
+  };
+  write(tab, checked, () => (biases = null));
+  await running[tab].ended;
+  if (biases) setBiases(biases);
+  // The button that was pressed goes away, so the keyboard's place moves to the token.
+  if (document.activeElement !== document.body) return;
+  const last = pathOf(record[tab])[depth]?.tokens.length - 1;
+  transcripts[tab].tokenNode(depth, Math.min(index, last))?.focus({ preventScroll: true });
 }
 
 async function copy(language) {
@@ -180,7 +188,7 @@ drawSettings();
 drawScores();
 for (const tab of ["chat", "complete"]) {
   transcripts[tab] = new Transcript(byId(`${tab}-turns`), record[tab], {
-    choose: (depth, index) => choose(tab, depth, index),
+    choose: (...place) => choose(tab, ...place),
     enter: enterInspector,
     show(turn, index) {
       turn.shown = index;
@@ -191,10 +199,8 @@ for (const tab of ["chat", "complete"]) {
 document.querySelector(`[name=tab][value=${record.tab}]`).checked = true;
 showTab(record.tab);
 
-byId("tabs").onchange = ({ target }) => {
-  showTab(target.value);
-  saveSoon();
-};
+// This saves nothing, or a glance from a second browser tab would stop the first from saving.
+byId("tabs").onchange = ({ target }) => showTab(target.value);
 byId("stop").onclick = () => running[record.tab]?.controller.abort();
 byId("again").onclick = redo;
 byId("reseed").onclick = () => {
@@ -227,7 +233,10 @@ document.onkeydown = (event) => {
     start();
   }
 };
-// The browser cuts a stream as it leaves the page, which is no fault of the server's.
-addEventListener("beforeunload", () => Object.values(running).forEach((each) => each?.controller.abort()));
+addEventListener("beforeunload", (event) => {
+  if (!saveNow()) return event.preventDefault(); // The browser then asks.
+  // It cuts a stream as it leaves the page, which is no fault of the server's.
+  for (const request of Object.values(running)) request?.controller.abort();
+});
 
 connect().catch(showError);

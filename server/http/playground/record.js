@@ -27,6 +27,7 @@ const TOKEN = having({
   kept: number, // How many tokens the filters left.
   alternatives: listOf(listOf(number)), // Pairs of id and logprob.
   picked: maybe(flag), // The user chose it.
+  stale: maybe(flag), // Its odds are from another system prompt or adapter than its branch has.
   ends: maybe(flag), // It is an end-of-sequence token.
 });
 const BRANCH = having({
@@ -93,7 +94,9 @@ export function addBranch(parent, branch) {
   parent.next.shown = parent.next.branches.push(branch) - 1;
 }
 
+/** What was cleared before stays, as other branches of the first turn. */
 export function clear(conversation) {
+  conversation.next.branches.push(...(conversation.cleared?.branches ?? []));
   [conversation.cleared, conversation.next] = [conversation.next, null];
 }
 

@@ -48,12 +48,9 @@ export async function writeReply(branch, signal, { accepted, grown }) {
       const tokens = choices.flatMap(tokensOf);
       const bare = tokens.filter((token) => !token.bytes);
       const looksUp = bare.some((token) => !knowsBytes(token.id));
-      (
-        await bytesOf(
-          bare.map((token) => token.id),
-          signal,
-        )
-      ).forEach((bytes, at) => (bare[at].bytes = bytes));
+      const bareIds = bare.map((token) => token.id);
+      const found = await bytesOf(bareIds, signal);
+      bare.forEach((token, at) => (token.bytes = found[at]));
 
       const promptIds = [...chunks, ...choices].find((each) => each.prompt_token_ids)?.prompt_token_ids;
       if (promptIds && !branch.given) branch.promptIds = promptIds;

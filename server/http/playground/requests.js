@@ -1,7 +1,7 @@
 // The request for a reply, from the record and the settings as they stand. Run, Redo, steering and Copy all use it.
 
 import { call } from "./api.js";
-import { pathOf, record } from "./record.js";
+import { record } from "./record.js";
 import { served, whyForeign } from "./served.js";
 import { chosenModel, samplingFields } from "./settings.js";
 import { markupOf, messageOf } from "./text.js";
@@ -20,18 +20,29 @@ function messagesOf(earlier, system, said) {
 }
 
 /**
- * A new branch with its request, not yet sent or in the record, for the turn at `depth` of a tab's conversation.
+ * A new branch with its request, not yet sent or in the record, to follow the branches `earlier` in a tab.
  * It answers `said`, and begins with the tokens `given`, which go on from the prompt of its sibling `from`.
  */
-export async function draftBranch(tab, { depth, said, from = null, given = [], seed = null }, signal) {
+export async function draftBranch(tab, { earlier, said, from = null, given = [], seed = null }, signal) {
   const chat = tab === "chat";
   const system = chat ? record.fields.system : "";
-  const messages = chat && messagesOf(pathOf(record.chat).slice(0, depth), system, said);
+  const messages = chat && messagesOf(earlier, system, said);
   const model = chosenModel();
   const { top_logprobs: count, ...fields } = samplingFields(seed);
+  const stale = from && (system !== from.system || model !== from.request.body.model);
   const branch = {
-    ...{ said, system, vocabulary: served.vocabulary, promptIds: [], tokens: [...given], given: given.length },
-    ...{ markup: null, text: "", thought: "", end: null, stop: null, next: null },
+    said,
+    system,
+    vocabulary: served.vocabulary,
+    promptIds: [],
+    tokens: given.map((token) => (stale ? { ...token, stale } : token)),
+    given: given.length,
+    markup: null,
+    text: "",
+    thought: "",
+    end: null,
+    stop: null,
+    next: null,
   };
   const asking = (path, body) => ({ ...branch, request: { path, body: { model, ...body } } });
 
@@ -55,7 +66,8 @@ export async function draftBranch(tab, { depth, said, from = null, given = [], s
 }
 
 /** What `draftBranch` needs to write a branch again. Its given tokens stay, up to the last choice before `limit`. */
-export function again(branch, depth, limit = Infinity) {
+export function again(branch, earlier, limit = Infinity) {
   const count = whyForeign(branch) ? 0 : branch.tokens.findLastIndex((token, at) => token.picked && at < limit) + 1;
-  return { depth, said: branch.said, from: branch, given: branch.tokens.slice(0, count) };
+  const { said, tokens, request } = branch;
+  return { earlier, said, from: branch, given: tokens.slice(0, count), seed: request.body.seed };
 }

@@ -78,6 +78,11 @@ export function setBias(id, label, value) {
   let bias = ownBiases().find((each) => each.id === id);
   if (!bias) record.biases.push((bias = { id, label, vocabulary: served.vocabulary }));
   bias.value = String(Math.max(-100, Math.min(100, value)));
+  setBiases(record.biases);
+}
+
+export function setBiases(biases) {
+  record.biases = biases;
   saveSoon();
   drawBiases();
 }
@@ -90,11 +95,8 @@ function drawBiases() {
       bias.value = input.value;
       saveSoon();
     };
-    const remove = button("×", `Remove the bias of ${name}`, () => {
-      record.biases.splice(record.biases.indexOf(bias), 1);
-      saveSoon();
-      drawBiases();
-    });
+    const drop = () => setBiases(record.biases.filter((other) => other !== bias));
+    const remove = button("×", `Remove the bias of ${name}`, drop);
     const foreign = served && bias.vocabulary !== served.vocabulary;
     const value = foreign ? element("span", { className: "cut" }, "another model’s") : input;
     return element("div", { className: "bias" }, spelled(bias.label), value, remove);

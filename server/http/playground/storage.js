@@ -29,6 +29,12 @@ export function saveSoon() {
   timer ??= setTimeout(save, DELAY);
 }
 
+/** Returns whether everything is saved. */
+export function saveNow() {
+  save();
+  return !unsaved;
+}
+
 /** Removes what is stored, and starts the page afresh. */
 export function forget() {
   guarded(() => localStorage.removeItem(KEY));

@@ -4,6 +4,8 @@ const THINK = { open: "<think>", close: "</think>" }; // The server reads this f
 
 export const newDecoder = () => new TextDecoder("utf-8", { ignoreBOM: true });
 
+const startsCharacter = (byte) => byte >> 6 !== 0b10;
+
 const decode = (bytes) => newDecoder().decode(Uint8Array.from(bytes));
 
 /** The characters that a token completes. `decoder` holds the bytes of an unfinished one. */
@@ -74,9 +76,7 @@ export function messageOf(branch) {
   }
   // The API wrote U+FFFD for each byte that finishes a character of its prompt.
   const drawn = tokens.slice(given, given + 3).flatMap((token) => token.bytes);
-  const seam = drawn.slice(
-    0,
-    [...drawn, 0].findIndex((byte) => byte >> 6 !== 2),
-  );
+  const start = drawn.findIndex(startsCharacter);
+  const seam = start < 0 ? drawn : drawn.slice(0, start);
   return { text: givenText([...tokens.slice(0, given), { bytes: seam }]) + text.slice(seam.length), thought: "" };
 }

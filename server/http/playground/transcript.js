@@ -11,7 +11,7 @@ const SLACK = 12; // Pixels within which a reader is still at the end.
 export class Transcript {
   #views = [];
 
-  /** `on` has choose(depth, index), enter() and show(turn, index). */
+  /** `on` has choose(depth, index, { reveal }), enter() and show(turn, index). */
   constructor(pane, conversation, on) {
     Object.assign(this, { pane, conversation, on });
   }
@@ -63,12 +63,18 @@ class BranchView {
     Object.assign(this, { branch, turn });
     this.tokens = element("span", { className: "tokens", role: "listbox", ariaLabel: `Tokens of reply ${depth + 1}` });
     this.tokens.append(element("span", { className: "paragraph" }));
+    const choose = ({ dataset }, reveal) => transcript.on.choose(depth, Number(dataset.index), { reveal });
     this.tokens.addEventListener("focusin", ({ target }) => {
       this.tokens.querySelector("[tabindex='0']").tabIndex = -1;
       target.tabIndex = 0;
-      transcript.on.choose(depth, Number(target.dataset.index));
+      choose(target, false);
     });
-    this.tokens.onkeydown = (event) => this.#press(event, transcript.on.enter);
+    this.tokens.onclick = ({ target }) => void (target.matches(".token") && choose(target, true));
+    this.tokens.onkeydown = (event) =>
+      this.#press(event, () => {
+        choose(event.target, false);
+        transcript.on.enter();
+      });
     this.steps = [
       button("‹", "Previous branch", () => transcript.step(turn, depth, -1)),
       button("›", "Next branch", () => transcript.step(turn, depth, 1)),
@@ -101,10 +107,11 @@ class BranchView {
   #add(index) {
     const token = this.branch.tokens[index];
     const probability = Math.exp(token.logprob);
-    const properties = { role: "option", tabIndex: index ? -1 : 0, title: percent(probability), ariaSelected: "false" };
+    const title = token.stale ? "Drawn under another system prompt or adapter" : percent(probability);
+    const properties = { role: "option", tabIndex: index ? -1 : 0, title, ariaSelected: "false" };
     const node = element("span", { className: "token", ...properties }, pieceOf(token, this.#decoder));
     node.dataset.index = index;
-    node.style.setProperty("--doubt", 1 - probability);
+    node.style.setProperty("--doubt", token.stale ? 0 : 1 - probability);
     node.classList.toggle("picked", Boolean(token.picked));
     if (token.ends) node.dataset.mark = labelOf(token);
     if (!node.textContent) node.ariaLabel = labelOf(token);
@@ -119,7 +126,7 @@ class BranchView {
     const { branch } = this;
     const pieces = piecesOf(branch);
     const { text, thought } = messageOf(branch);
-    let thinking = thought ? pieces.join("").lastIndexOf(text) : 0;
+    let thoughtLeft = thought ? pieces.join("").lastIndexOf(text) : 0;
     this.nodes.forEach((node, index) => {
       const piece = pieces[index];
       if (node.textContent !== piece) {
@@ -127,8 +134,8 @@ class BranchView {
         node.textContent = piece;
         if (!piece) node.dataset.mark = "∎";
       }
-      if (thinking > 0) node.classList.add("thought");
-      thinking -= piece.length;
+      if (thoughtLeft > 0) node.classList.add("thought");
+      thoughtLeft -= piece.length;
     });
     this.ending.textContent = branch.stop
       ? `Ended by the stop string ${visible(branch.stop)}`
