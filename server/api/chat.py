@@ -29,11 +29,9 @@ class _ChatView(Envelope):
 
     def whole(self, pieces: list[Piece]) -> Json:
         def choice(piece: Piece) -> Json:
-            message = self._readers[piece.index].message(piece) | {"refusal": None}
-            return self.with_nulls(self._choice(piece, "message", message), "token_ids")
+            return self._choice(piece, "message", self._readers[piece.index].message(piece) | {"refusal": None})
 
-        about_prompt = self.with_nulls(self._about_prompt(pieces[0]), "prompt_token_ids", "prompt_logprobs")
-        return {"choices": lazily(pieces, choice), **about_prompt}
+        return {"choices": lazily(pieces, choice), **self._about_prompt(pieces[0])}
 
     def opening(self, piece: Piece) -> Json:
         # The role comes alone: the OpenAI SDK's stream helper would count a first chunk's logprobs twice.
@@ -52,15 +50,16 @@ class _ChatView(Envelope):
             choice["logprobs"] = {"content": view.chat(tokens), "refusal": None}
         if self._with_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
+        elif piece.first:
+            choice["token_ids"] = None  # vLLM's clients read it, even if they did not ask.
         return choice
 
     def _about_prompt(self, piece: Piece) -> Json:
         """What the reply says of the prompt, once for all its choices."""
-        about: Json = {}
-        if not self._prompt_shown:
-            if self._with_ids:
-                about["prompt_token_ids"] = self.run.prompts[0].ids_under(piece.healing)
-            if (view := self.prompt_logprobs) is not None:
-                about["prompt_logprobs"] = view.prompt(piece.prompt_logprobs or ())
+        if self._prompt_shown:
+            return {}
         self._prompt_shown = True
-        return about
+        return {
+            "prompt_token_ids": self.run.prompts[0].ids_under(piece.healing) if self._with_ids else None,
+            "prompt_logprobs": self.prompt_logprobs and self.prompt_logprobs.prompt(piece.prompt_logprobs or ()),
+        }

@@ -39,8 +39,7 @@ class _CompletionView(Envelope):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def whole(self, pieces: list[Piece]) -> Json:
-        unasked = "token_ids", "prompt_token_ids", "prompt_logprobs"
-        return {"choices": lazily(pieces, lambda piece: self.with_nulls(self._choice(piece), *unasked))}
+        return {"choices": lazily(pieces, self._choice)}
 
     def chunk(self, piece: Piece) -> Json:
         return {"choices": [self._choice(piece)]}
@@ -53,6 +52,8 @@ class _CompletionView(Envelope):
             "logprobs": view and self._logprobs(view, prompt, piece),
             **self.about_choice(piece),
         }
+        if piece.first:  # vLLM's clients read these, even if they did not ask.
+            choice |= dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))
         if self.fields.return_token_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
             if piece.first:

@@ -37,7 +37,7 @@ def test_the_ten_line_processor(engine, tmp_path):
     page = (DOCS / "processors.md").read_text()
     (tmp_path / "no_echo.py").write_text(block(page, "python"))
     registry = ProcessorRegistry([f"no_echo={tmp_path}/no_echo.py:NoEcho"])
-    [asked] = json.loads(re.search("-d '(.*)'", block(page, "sh"))[1])["logits_processors"]
+    [asked] = json.loads(re.search("-d '(.*)'", page.partition("no_echo.py:NoEcho")[2])[1])["logits_processors"]
     named = {"max_tokens": 1, "logprobs": 0, "logprob_token_ids": range(5, 11), "logprobs_mode": "processed_logits"}
     params = [SamplingParams(**named), SamplingParams(**named, logits_processors=[registry.factory(**asked)])]
     plain, steered = (each.logprobs[0].top_logprobs for each in engine.generate([[5, 6, 7, 8, 8, 9]] * 2, params))

@@ -45,11 +45,6 @@ class Envelope(ABC):
         """A chunk that comes before a choice's first token."""
         return None
 
-    @staticmethod
-    def with_nulls(part: Json, *keys: str) -> Json:
-        """vLLM's clients read these keys of a whole reply, even if they did not ask for them."""
-        return part | {key: None for key in keys if key not in part}
-
     def about_choice(self, piece: Piece) -> Json:
         about: Json = {"finish_reason": piece.finish_reason}
         if piece.finish_reason is not None:

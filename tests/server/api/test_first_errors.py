@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.server.asking import CAT, HI, choice, post, refusal, stream
+from tests.server.asking import CAT, HI, choice, post, refusal
 from tests.server.text.pieces import sentencepiece
 from trueodds.engine import InvalidRequest
 from trueodds.server.structured.templates.renderer import Renderer
@@ -78,7 +78,6 @@ def test_the_keys_that_vllm_sends_as_null_are_in_a_whole_reply(http):
     reply = post(http, messages=HI, max_tokens=1)
     assert (reply["prompt_token_ids"], reply["prompt_logprobs"], reply["choices"][0]["token_ids"]) == (None,) * 3
     assert http.post("/tokenize", json={"prompt": "Hi"}).json()["token_strs"] is None
-    assert not unasked.keys() & stream(http, prompt="Hi", max_tokens=1)[0]["choices"][0].keys()
 
 
 def test_a_custom_role_reaches_the_template_as_text(http):

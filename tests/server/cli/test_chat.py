@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -32,7 +33,10 @@ class Terminal:
     def __init__(self, url, *flags):
         self.end, other = pty.openpty()
         command, env = [COMMAND, "chat", "--url", url, *map(str, flags)], os.environ | {"NO_COLOR": "", "TERM": "dumb"}
-        self.process = subprocess.Popen(command, stdin=other, stdout=other, stderr=other, env=env)
+        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+        self.process = subprocess.Popen(
+            command, stdin=other, stdout=other, stderr=other, env=env, preexec_fn=hear_ctrl_c
+        )
         os.close(other)
         self.greeting = self.until("\n> ")
 
@@ -86,7 +90,7 @@ def test_a_conversation_is_the_api_s_and_is_shaded_by_its_odds(terminal, http):
 
 
 def test_ctrl_c_stops_only_the_reply(terminal, http):
-    chat = terminal("--temperature", 0)
+    chat = terminal("--temperature", 0, "--max-tokens", 1000)
     chat.enter("Write a very long story.", until=r"\n.*\w+\W.*\w")
     chat.process.send_signal(signal.SIGINT)
     assert "Stopped." in chat.until("\n> ")

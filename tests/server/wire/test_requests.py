@@ -113,7 +113,7 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
 
 def test_wrong_routes_get_errors_in_the_same_shape(http):
     assert "/v1" in http.post("/chat/completions", json={}).json()["error"]["message"]
-    assert http.get("/v1/completions").json()["error"]["message"] == "Method Not Allowed."
+    assert http.get("/v1/completions").json()["error"]["message"] == "This route takes no GET. Try POST."
 
 
 @pytest.mark.parametrize(("route", "model"), [("chat", ChatRequest), ("completions", CompletionRequest)])

@@ -13,7 +13,7 @@ TOOLS = [{"type": "function", "function": {"name": "look"}}]
 def test_a_text_of_any_length_goes_there_and_back(tiny, engine, text):
     reply = post(tiny, "/tokenize", prompt=text)
     token_ids = engine.checkpoint.tokenizer.encode(text)
-    assert reply == {"tokens": token_ids, "count": len(token_ids), "max_model_len": 4096}
+    assert reply == {"tokens": token_ids, "count": len(token_ids), "max_model_len": 4096, "token_strs": None}
     assert post(tiny, "/detokenize", tokens=token_ids) == {"prompt": text}
 
 
