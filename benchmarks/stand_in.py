@@ -26,6 +26,7 @@ from trueodds.sampling.protocol import Draws, PendingSamples, Targets
 from trueodds.sampling.table import SamplingTable
 from trueodds.server import loading
 from trueodds.server.cli import main
+from trueodds.server.config import ServerConfig
 from trueodds.server.flags import ServeFlags
 
 # About what a decode step makes on a card. Each lets go of the GIL, and must win it back.
@@ -89,15 +90,15 @@ class Sampler:
         return wait
 
 
-def _load_engine(counts_file: str, flags: ServeFlags, registry: object) -> Engine:
+def _load_engine(counts_file: str, flags: ServeFlags, config: ServerConfig, registry: object) -> Engine:
     card = Card(np.memmap(counts_file, np.int64, "r+"))
     backend = Backend(Kernels(torch.device("cpu"), card=card), partial(Sampler, card), overlap=True, name="stand-in")
     return Engine(flags.engine_config(), backend=backend)
 
 
-def _load_engine_apart(counts_file: str, flags: ServeFlags) -> Engine:
+def _load_engine_apart(counts_file: str, flags: ServeFlags, config: ServerConfig) -> Engine:
     with patch.object(loading, "_load_engine", partial(_load_engine, counts_file)):
-        return loading.load_engine_apart(flags)
+        return loading.load_engine_apart(flags, config)
 
 
 def serve() -> None:

@@ -43,7 +43,7 @@ def load_pipeline(flags: PipelineFlags, observer: "Observer | None" = None) -> "
         registry = _import_all(flags)
         from trueodds.server.pipeline.pipeline import Pipeline
 
-        engine = _start_engine(flags, registry)
+        engine = _start_engine(flags, config, registry)
     except StartupError as error:
         raise StartupError(as_flags(str(error))) from error
     return Pipeline(engine, config, registry, observer)
@@ -81,7 +81,9 @@ def settle(pipeline: "Pipeline") -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
-def _start_engine(flags: PipelineFlags, registry: "ProcessorRegistry") -> "Engine | EngineProcess":
+def _start_engine(
+    flags: PipelineFlags, config: ServerConfig, registry: "ProcessorRegistry"
+) -> "Engine | EngineProcess":
     """A card's steps are short, and would wait for the GIL most of the time. The CPU's kernels do not need it."""
     import torch
 
@@ -91,11 +93,11 @@ def _start_engine(flags: PipelineFlags, registry: "ProcessorRegistry") -> "Engin
         flags.engine_process == "auto" and flags.device != "cpu" and torch.cuda.is_available()
     ):
         left = replace(flags, cpu_memory=flags.cpu_memory and max(1, flags.cpu_memory - resident_memory()))
-        return EngineProcess(flags.engine_config(), partial(load_engine_apart, left))
-    return _load_engine(flags, registry)
+        return EngineProcess(flags.engine_config(), partial(load_engine_apart, left, config))
+    return _load_engine(flags, config, registry)
 
 
-def load_engine_apart(flags: PipelineFlags) -> "Engine":
+def load_engine_apart(flags: PipelineFlags, config: ServerConfig) -> "Engine":
     """In the engine's own process."""
     configure_logging(flags.log_format, flags.log_level)
     registry = _import_all(flags)
@@ -104,13 +106,13 @@ def load_engine_apart(flags: PipelineFlags) -> "Engine":
 
     threading.stack_size(COMPILER_STACK_BYTES)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    return _load_engine(flags, registry)
+    return _load_engine(flags, config, registry)
 
 
-def _load_engine(flags: PipelineFlags, registry: "ProcessorRegistry") -> "Engine":
+def _load_engine(flags: PipelineFlags, config: ServerConfig, registry: "ProcessorRegistry") -> "Engine":
     from trueodds.engine import Engine
 
-    return Engine(flags.engine_config(), progress=logger.info, vet=partial(_vet, flags.server_config(), registry))
+    return Engine(flags.engine_config(), progress=logger.info, vet=partial(_vet, config, registry))
 
 
 def _vet(config: ServerConfig, registry: "ProcessorRegistry", checkpoint: "Checkpoint") -> None:

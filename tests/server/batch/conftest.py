@@ -24,9 +24,9 @@ def batch(tiny_folder, tmp_path, out, engines, monkeypatch, caplog):
     """Runs the command in this process, on `lines` or a file's bytes. Returns the results, and notes the status."""
     load = loading._load_engine
 
-    def loaded_once(flags, registry):
+    def loaded_once(flags, *others):
         if (config := flags.engine_config()) not in engines or config.enable_lora:
-            engines[config] = load(flags, registry)
+            engines[config] = load(flags, *others)
         engines[config].reset()
         return engines[config]
 

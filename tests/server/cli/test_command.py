@@ -1,6 +1,7 @@
 """From the command's start to its exit."""
 
 import json
+import os
 import shlex
 import shutil
 import socket
@@ -90,6 +91,14 @@ def test_a_mistake_is_found_before_the_weights_are_opened(refusal, long_model, t
         if text is not None:
             (folder / name).write_text(text)
     assert cause in refusal(folder, *flags)
+
+
+def test_a_template_is_read_once_so_it_may_come_through_a_pipe(refusal, long_model):
+    readable, writable = os.pipe()
+    os.write(writable, b"{% if %}")
+    os.close(writable)
+    with os.fdopen(readable):
+        assert "not valid Jinja" in refusal(long_model, "--chat-template", f"/dev/fd/{readable}")
 
 
 def test_weights_that_do_not_fit_get_one_line(refusal, long_model, monkeypatch):
