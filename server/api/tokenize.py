@@ -2,7 +2,7 @@
 
 from trueodds.engine.offload import offload
 from trueodds.server.api.shared.jobs import prompt_of
-from trueodds.server.encoding import Json, sliced
+from trueodds.server.encoding import Json, lazily, sliced
 from trueodds.server.pipeline.caller import Caller
 from trueodds.server.pipeline.pipeline import Pipeline
 from trueodds.server.wire.scoring import DetokenizeRequest, TokenizeRequest
@@ -13,8 +13,7 @@ _COPIES_OF_TEXT = 12  # As bytes, as characters of up to four bytes, and as JSON
 async def tokenize(body: TokenizeRequest, caller: Caller, pipeline: Pipeline) -> Json:
     ids = await offload(caller.size, lambda: pipeline.token_ids(prompt_of(body, pipeline), must_fit=False, closed=True))
     reply = {"tokens": sliced(ids, list), "count": len(ids), "max_model_len": pipeline.plan.max_model_len}
-    spellings = pipeline.vocabulary.spellings
-    spelled = sliced(ids, lambda part: [spellings[each] for each in part]) if body.return_token_strs else None
+    spelled = lazily(ids, pipeline.vocabulary.spellings.__getitem__, 1) if body.return_token_strs else None
     return reply | {"token_strs": spelled}
 
 
